@@ -1,0 +1,54 @@
+import math
+
+import pytest
+
+from collab.costs import Cost, algorithm_bandwidth, bus_bandwidth, cost
+from collab.costs.formulas import FORMULAS
+
+
+def test_a_megabyte_in_a_millisecond_on_four_ranks():
+    expected = {"allreduce": 1.5, "allgather": 0.75, "gather": 0.75, "broadcast": 1, "send": 1}
+    assert algorithm_bandwidth(1e6, 1e-3) == 1
+    assert {name: bus_bandwidth(name, 1e6, 1e-3, 4) for name in expected} == expected
+    assert bus_bandwidth("allreduce", 1e6, 1e-3, 1) == 0
+
+
+def test_no_bandwidth_without_a_formula_or_a_time():
+    for name, seconds in [("barrier", 1), ("mine", 1), ("allreduce", 0), ("allreduce", -1)]:
+        assert math.isnan(bus_bandwidth(name, 8, seconds, 4))
+
+
+@pytest.mark.parametrize(
+    ("collective", "algorithm", "on_eight", "on_six"),
+    [
+        ("allreduce", None, (14, 42), (10, 40)),
+        ("allreduce", "recursive-doubling", (3, 72), (4, 96)),
+        ("allreduce", "rabenseifner", (6, 42), (6, 84)),
+        ("allreduce", "tree", (6, 144), (6, 144)),
+        ("allreduce", "parameter-server", (2, 336), (2, 240)),
+        ("allgather", "ring", (7, 21), (5, 20)),
+        ("allgather", "bruck", (3, 21), (3, 20)),
+        ("reduce_scatter", "recursive-halving", (3, 21), (4, 46)),
+        ("broadcast", "binomial", (3, 72), (3, 72)),
+        ("broadcast", "scatter-ring", (10, 42), (8, 40)),
+        ("alltoall", "pairwise", (7, 21), (5, 20)),
+        ("gather", "direct", (1, 21), (1, 20)),
+    ],
+)
+def test_rounds_and_bytes_for_24_bytes(collective, algorithm, on_eight, on_six):
+    assert cost(collective, algorithm, 24, 8) == Cost(*on_eight)
+    assert cost(collective, algorithm, 24, 6) == Cost(*on_six)
+
+
+def test_no_algorithm_has_a_bus_bandwidth_above_its_link():
+    for collective, algorithms in FORMULAS.items():
+        for algorithm in algorithms:
+            assert cost(collective, algorithm, 1e6, 1) == Cost(0, 0)
+            for n in (*range(2, 20), 100_000):
+                seconds = cost(collective, algorithm, 1e6, n).seconds("1 GB/s")
+                assert bus_bandwidth(collective, 1e6, seconds, n) <= 1 + 1e-12
+
+
+def test_an_unknown_algorithm_lists_the_known():
+    with pytest.raises(ValueError, match="rabenseifner"):
+        cost("allreduce", "butterfly", 8, 4)
