@@ -1,0 +1,142 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from collab.cli import app
+
+FIRST = "01-ranks-and-collectives.ipynb"
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+@pytest.fixture
+def originals(tmp_path, monkeypatch):
+    """Lessons that a test can revise, as a new release would."""
+    folder = tmp_path / "originals"
+    for name in ("01-a.ipynb", "02-b.ipynb", "solutions/01.py", ".ipynb_checkpoints/01-a.ipynb"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("first edition")
+    monkeypatch.setattr(import_module("collab.cli.lab"), "_shipped_lessons", lambda: folder)
+    monkeypatch.chdir(tmp_path)
+    return folder
+
+
+def copy(*arguments):
+    result = CliRunner().invoke(app, ["lab", "--copy-only", *arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def files_in(folder):
+    return sorted(str(p.relative_to(folder)) for p in Path(folder).rglob("[!.]*") if p.is_file())
+
+
+def test_copies_subfolders_but_no_checkpoints(originals):
+    copy()
+    assert files_in("collab-lessons") == ["01-a.ipynb", "02-b.ipynb", "solutions/01.py"]
+    assert "copied" not in copy()
+
+
+def test_a_new_edition_replaces_only_untouched_copies(originals):
+    copy("mine")
+    Path("mine/01-a.ipynb").write_text("my work")
+    for edition in ("second edition", "third edition"):
+        for path in originals.glob("*.ipynb"):
+            path.write_text(edition)
+        output = copy("mine")
+        assert Path("mine/01-a.ipynb").read_text() == "my work"
+        assert Path("mine/02-b.ipynb").read_text() == edition
+        assert "kept your 01-a.ipynb" in output
+        assert "updated 02-b.ipynb" in output
+
+
+@pytest.mark.parametrize("record", ["", "[]", '{"version": 1, "sha256": 3}', "future"])
+def test_without_a_readable_record_nothing_is_replaced(originals, record):
+    copy("mine")
+    path = Path("mine/.collab-lessons.json")
+    future = json.dumps({**json.loads(path.read_text()), "version": 2})
+    path.write_text(future if record == "future" else record)
+    (originals / "01-a.ipynb").write_text("second edition")
+    assert "kept your 01-a.ipynb" in copy("mine")
+    assert Path("mine/01-a.ipynb").read_text() == "first edition"
+
+
+def test_a_renamed_lesson_comes_back(originals):
+    copy("mine")
+    Path("mine/01-a.ipynb").rename("mine/attempt.ipynb")
+    assert "copied 01-a.ipynb" in copy("mine")
+    assert Path("mine/attempt.ipynb").exists()
+
+
+def test_links_and_folders_in_the_way_are_kept(originals):
+    Path("mine/01-a.ipynb").mkdir(parents=True)
+    Path("mine/02-b.ipynb").symlink_to("on-a-drive-that-is-not-mounted")
+    assert copy("mine").count("kept your") == 2
+    assert Path("mine/02-b.ipynb").is_symlink()
+
+
+def test_the_originals_can_be_opened_in_place(originals):
+    before = sorted(originals.rglob("*"))
+    copy("originals")
+    assert sorted(originals.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["originals/mine"], "among the original lessons"),
+        (["a-file"], "is a file"),
+        (["one", "two"], "unexpected 'two'"),
+        (["--no-browser", "mine"], "unexpected 'mine'"),
+        (["--port", "8890", "mine"], "unexpected 'mine'"),
+        (["--copy-only", "--port=1"], "--port=1 has no use"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_copied(originals, arguments, cause):
+    Path("a-file").touch()
+    before = files_in(".")
+    assert cause in str(CliRunner().invoke(app, ["lab", *arguments]).exception)
+    assert files_in(".") == before
+
+
+def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(tmp_path):
+    # The user has a "python3" kernel of their own, and has not activated the environment.
+    theirs = tmp_path / "data/kernels/python3/kernel.json"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text(json.dumps({"argv": ["false"], "display_name": "theirs", "language": "c"}))
+    environment = {"PATH": os.defpath, "HOME": str(tmp_path), "JUPYTER_TOKEN": "token"}
+    environment["JUPYTER_DATA_DIR"] = str(tmp_path / "data")
+    command = [sys.executable, "-m", "collab.cli", "lab", "my lessons", "--no-browser"]
+    command += ["--ip", "127.0.0.1", "--port=0"]
+    server = subprocess.Popen(command, cwd=tmp_path, env=environment)
+    try:
+        url = wait_for_url(server, tmp_path / "data/runtime")
+        assert get(url).url.partition("?")[0] == f"{url}lab/tree/{FIRST}"
+        assert json.load(get(f"{url}api/contents/{FIRST}"))["type"] == "notebook"
+        kernel = json.load(get(f"{url}api/kernelspecs/python3"))["spec"]
+        assert "ipykernel_launcher" in kernel["argv"]
+    finally:
+        server.send_signal(signal.SIGTERM)
+        server.wait()
+    assert (tmp_path / "my lessons" / FIRST).read_bytes() == (NOTEBOOKS / FIRST).read_bytes()
+
+
+def wait_for_url(server, runtime):
+    # The server writes its address first and this page second.
+    while not any(runtime.glob("jpserver-*-open.html")):
+        assert server.poll() is None
+        time.sleep(0.1)
+    return json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["url"]
+
+
+def get(url):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(f"{url}?token=token", timeout=60)
