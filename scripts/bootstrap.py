@@ -211,11 +211,11 @@ def set_up(root: Path, device: str, mpi: str) -> None:
     venv.create_or_repair()
     torch = install_torch(venv, device)
     say("Installing collab and what it needs, which takes a few minutes the first time")
-    venv.install("--quiet", "--editable", ".[dev]", torch)
+    venv.install("--editable", ".[dev]", torch)
     if device != "cpu":
         extra = cupy_extra(venv)
         say(f"Installing CuPy ({extra})")
-        venv.install("--quiet", "--editable", f".[{extra}]", torch)
+        venv.install("--editable", f".[{extra}]", torch)
     library = provide_mpi(venv, mpi, torch)
     (venv.path / STAMP).write_text(json.dumps(stamp))
     say(f"Ready: {torch.replace('===', ' ')} for {device}, {library}")
