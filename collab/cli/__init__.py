@@ -7,12 +7,14 @@ import typer
 
 import collab
 from collab.cli.lab import lab
+from collab.cli.plot import plot
 
 # The user's mistakes and the machine's refusals. Anything else is a bug and keeps its traceback.
 _EXPECTED = (ValueError, OSError, collab.ClusterError, collab.CollectiveError, collab.RankError)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"ignore_unknown_options": True})(lab)
+app.command()(plot)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,98 @@
+"""The output of the OSU micro-benchmarks: collectives, latency and bandwidth."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from collab.results.logs.text import Line, LogTable, collective_named, is_number
+
+TOOL = "OSU"
+_TITLE = re.compile(r"#?\s*OSU\s+(\S+)\s+(.*?)\s*Test\b")
+_HEADER = re.compile(r"#?\s*(Size\s.*(\(us\)|MB/s)|Avg Latency\s?\(us\))")
+_HEADING = re.compile(
+    r"Size|Iterations|Validation|Messages/s|MB/s|Transmit Size|[A-Z][\w .-]*?\((?:us|%|MB/s)\)"
+)
+_TIMES = ("Pure Comm.(us)", "Avg Latency(us)", "Latency(us)")
+_POINT_TO_POINT = {"Latency": "send", "Bandwidth": "send", "Bi-Directional Bandwidth": "sendrecv"}
+_BY_PIECE = ("allgather", "allgatherv", "alltoall", "gather", "scatter")
+
+
+def _start(header: Line, title: re.Match[str] | None) -> LogTable:
+    table = LogTable(TOOL, header.number, sized_by_piece=_BY_PIECE)
+    if title is None:
+        return table
+    test = " ".join(title[2].split())
+    if test in _POINT_TO_POINT:
+        table.collective, table.world_size = _POINT_TO_POINT[test], 2
+    else:
+        name = re.sub(r"Non-blocking|Personalized Exchange|Latency", "", test)
+        table.collective = collective_named(name)
+        if table.collective is None:
+            table.problems.append(f"line {header.number}: OSU's {test} test is not supported")
+    if "Bandwidth" in test:
+        table.meta["notes"] = ["OSU's bandwidth test keeps many messages in flight"]
+    return table
+
+
+def _row(line: Line, headings: list[str], table: LogTable, decimals: int) -> dict[str, float]:
+    words = line.text.split()
+    # A file that stops inside the last number would otherwise give a wrong value.
+    clipped = not line.ended and headings[-1].endswith(")") and _decimals(words[-1]) < decimals
+    if len(words) < len(headings) or clipped:
+        raise line.error("this OSU row is cut short")
+    cells = dict(zip(headings, words, strict=False))
+    column = next(name for name in (*_TIMES, "Bandwidth(MB/s)") if name in cells)
+    if not is_number(cells[column]) or (words[len(headings) :] and is_number(words[len(headings)])):
+        raise line.error("this row does not match the columns of its OSU table")
+    if cells.get("Validation") == "Fail":
+        table.problems.append(f"line {line.number}: OSU's validation failed")
+    size, value = int(cells.get("Size", 0)), float(cells[column])
+    if column in _TIMES:
+        row = {"bytes": size, "seconds": value / 1e6}
+        for name, end in (("Min Latency(us)", "seconds_low"), ("Max Latency(us)", "seconds_high")):
+            if is_number(cells.get(name, "")):
+                row[end] = float(cells[name]) / 1e6
+        return row
+    directions = 2 if table.collective == "sendrecv" else 1  # OSU adds up both
+    return {"bytes": size, "seconds": directions * size / (value * 1e6) if value else math.nan}
+
+
+def _decimals(word: str) -> int:
+    return len(word.partition(".")[2])
+
+
+def _is_row(line: Line, headings: list[str]) -> bool:
+    first, *rest = line.text.split()
+    starts_like_one = (
+        first.isascii() and first.isdigit() if "Size" in headings else is_number(first)
+    )
+    return starts_like_one and (not rest or rest[0][0].isdigit() or is_number(rest[0]))
+
+
+def tables(lines: list[Line]) -> Iterator[LogTable]:
+    """Every OSU table in the lines."""
+    found: list[LogTable] = []
+    headings: list[str] = []
+    title, decimals = None, 2
+    for line in lines:
+        if new_title := _TITLE.match(line.text):
+            title, headings = new_title, []
+        elif _HEADER.match(line.text):
+            found.append(_start(line, title))
+            spaced = " ".join(line.text.split())
+            headings = _HEADING.findall(spaced.replace(" (", "("))
+            if not found[-1].problems and not {*_TIMES, "Bandwidth(MB/s)"} & {*headings}:
+                found[-1].problems.append(f"line {line.number}: these OSU columns are unknown")
+            if found[-1].problems:
+                headings = []
+        elif headings and "algbw" in line.text:  # another tool's table follows
+            headings = []
+        elif headings and _is_row(line, headings):
+            transport = "nccl" if title and "NCCL" in title[1] else "mpi"
+            row = _row(line, headings, found[-1], decimals)
+            found[-1].rows.append({**row, "transport": transport})
+            decimals = _decimals(line.text.split()[len(headings) - 1])
+    for table in found:
+        if not table.rows and not table.problems:
+            table.problems.append(f"line {table.line}: the table is cut short, 0 rows in")
+        yield table

@@ -1,0 +1,161 @@
+"""Bandwidth or time against message size or rank count."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from collab.costs import Link, format_bandwidth, format_seconds
+from collab.costs.bandwidth import bus_factor
+from collab.results import provenance
+from collab.results.bandwidth import WORDING, BandwidthResult
+from collab.results.curves import Curve
+from collab.results.fitting import Fit, fit_curve
+from collab.results.logs import TOOLS
+from collab.results.plots.colours import GREY, line_styles, without_needless_marker
+from collab.results.plots.frame import Frame, bytes_along_x, check_choice, literal, log_ticks
+
+X_LABELS = {"bytes": "Message size (bytes)", "world_size": "Ranks"}
+Y_LABELS = {
+    "busbw": "Bus bandwidth (GB/s)",
+    "algbw": "Algorithm bandwidth (GB/s)",
+    "seconds": "Time per call (s)",
+}
+
+
+def _heights(rows: pd.DataFrame, seconds: pd.Series, y: str) -> pd.Series:
+    if y == "seconds":
+        return seconds
+    calls = zip(rows["collective"], rows["world_size"], strict=True)
+    factors = [bus_factor(*call) if y == "busbw" else 1 for call in calls]
+    return rows["bytes"] / seconds.where(seconds > 0) / 1e9 * np.array(factors)
+
+
+def _drawable(rows: pd.DataFrame, y: str) -> pd.DataFrame:
+    finite = np.isfinite(_heights(rows, rows["seconds"], y))
+    return rows[finite & (rows["bytes"] > 0) & (rows["seconds"] > 0)]
+
+
+def _draw_curve(
+    ax: Axes, curve: Curve, x: str, y: str, style: dict[str, Any], fit: Fit | None
+) -> None:
+    rows = curve.rows
+    spread = pd.DataFrame(
+        {name: _heights(rows, rows[name], y) for name in ("seconds", "seconds_low", "seconds_high")}
+    )
+    middle = spread["seconds"].groupby(rows[x]).median()
+    low, high = (spread.agg(end, axis=1).groupby(rows[x]).agg(end) for end in ("min", "max"))
+    if (high > low).any():
+        ax.fill_between(middle.index, low, high, color=style["color"], alpha=0.18, linewidth=0)
+    label = curve.label
+    if curve.key["model"]:
+        label += "" if "model" in label else " (model)"
+        style = without_needless_marker(style) if len(middle) > 1 else style
+    if fit is not None and "model" in fit.points:
+        sizes = rows.drop_duplicates("bytes").set_index("bytes", drop=False).loc[fit.points.index]
+        fitted = _heights(sizes, fit.points["model"], y)
+        ax.plot(fitted.index, fitted, color=style["color"], linestyle=style["linestyle"])
+        style = {**style, "linestyle": ""}
+        figures = [format_seconds(fit.latency)] * fit.shows_latency
+        figures += [format_bandwidth(1 / fit.per_byte)] * fit.shows_bandwidth
+        label += f": {', '.join(figures)}"
+    ax.plot(middle.index, middle, label=literal(label), linewidth=2, markersize=5.5, **style)
+    if len(slow := middle.loc[rows.loc[~rows["link_kept_up"], x].unique()]):
+        hollow = {**style, "linestyle": "", "markerfacecolor": ax.get_facecolor()}
+        ax.plot(slow.index, slow, markersize=8, **hollow)
+
+
+def _mark_link_rate(frame: Frame, links: list[str]) -> None:
+    with suppress(ValueError):  # a link described in the user's own words has no rate
+        if len(links) == 1 and (link := Link.parse(links[0])).within_node is None:
+            frame.ax.axhline(link.bandwidth / 1e9, color=GREY, linewidth=1, linestyle=(0, (6, 4)))
+            frame.ax.annotate(
+                "emulated link rate",
+                (0.99, link.bandwidth / 1e9),
+                xycoords=("axes fraction", "data"),
+                xytext=(0, 3),
+                textcoords="offset points",
+                ha="right",
+                color=GREY,
+                fontsize=frame.size - 3,
+            )
+
+
+def _title(table: pd.DataFrame, x: str) -> str:
+    shared = [name for name in ("collective", "bytes", "world_size", "link") if name != x]
+    words = [WORDING[name](table[name].iloc[0]) for name in shared if table[name].nunique() == 1]
+    title = ", ".join(filter(None, words)) or "Collectives compared"
+    return f"Model: {title}" if table["model"].all() else title
+
+
+def _notes(table: pd.DataFrame, y: str, fits: list[Fit]) -> list[str]:
+    compressed = ", ".join(map(str, table.loc[table["compressed"], "method"].unique()))
+    formulas = ", ".join(dict.fromkeys(fit.formula for fit in fits if fit.formula))
+    notes = {
+        "The link is emulated: real transfers, paced to its speed.": (table["link"] != "").any(),
+        f"For {compressed}, bandwidth is uncompressed-equivalent: the original bytes over the "
+        "time taken, so it can exceed the link's rate.": compressed and y != "seconds",
+        "On one rank nothing crosses a link, so bus bandwidth is zero.": y != "seconds"
+        and (table["world_size"] == 1).any(),
+        "Bands show the spread of repeated calls.": (
+            table["seconds_high"] > table["seconds_low"]
+        ).any(),
+        f"Lines are a model, with the fitted latency and bandwidth in the legend; cost formula: "
+        f"{formulas}.": formulas,
+        "The model gives every rank a link like the fitted one, and has no congestion.": table[
+            "model"
+        ].any(),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def draw(
+    result: BandwidthResult,
+    ax: Axes | None,
+    *,
+    x: str | None,
+    y: str | None,
+    model: bool,
+    footnote: bool,
+) -> Axes:
+    """See `BandwidthResult.plot`."""
+    table = result.complete_table()
+    scaling = table["world_size"].nunique() > table["bytes"].nunique()
+    x = x or ("world_size" if scaling and not model else "bytes")
+    y = y or ("algbw" if (table["world_size"] == 1).any() else "busbw")
+    check_choice("x", x, ["bytes"] if model else X_LABELS)
+    check_choice("y", y, Y_LABELS)
+    table = _drawable(table, y)
+    if table.empty:
+        raise ValueError(f"nothing to draw: no row has a size, a time and a {y} above zero")
+    curves = BandwidthResult(table, result.meta).curves(along=x)
+    fits = {curve: fit_curve(curve) for curve in curves if model and not curve.key["model"]}
+
+    frame = Frame(ax)
+    ax = frame.ax
+    # A tool's name is not a method, so each curve from a log gets a colour of its own.
+    names = [c.label if c.key["method"] in TOOLS else str(c.key["method"]) for c in curves]
+    for curve, style in zip(curves, line_styles(ax, names), strict=True):
+        _draw_curve(ax, curve, x, y, style, fits.get(curve))
+    if y == "busbw":
+        _mark_link_rate(frame, [link for link in table["link"].unique() if link])
+
+    if x == "bytes":
+        bytes_along_x(ax)
+    else:
+        ax.set_xscale("log")
+        log_ticks(ax.xaxis, lambda n: f"{n:,.0f}" if n == round(n) else "")
+    if (_heights(table, table["seconds"], y) > 0).all():
+        ax.set_yscale("log")
+        log_ticks(ax.yaxis, *([format_seconds] if y == "seconds" else []))
+    ax.set(xlabel=X_LABELS[x], ylabel=Y_LABELS[y])
+    frame.title(_title(table, x))
+    slow = Line2D([], [], color=GREY, marker="o", markersize=8, fillstyle="none", linestyle="")
+    slow.set_label("machine slower than the link")
+    frame.legend([] if table["link_kept_up"].all() else [slow])
+    if footnote:
+        frame.footnote([*provenance.describe(result.meta), *_notes(table, y, [*fits.values()])])
+    return ax

@@ -1,0 +1,168 @@
+"""Loss or accuracy over a training run, with the compression errors beneath."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from collab.results import provenance
+from collab.results.curves import Curve, Wording, split
+from collab.results.plots.colours import GREY, line_styles, without_needless_marker
+from collab.results.plots.frame import Frame, bytes_along_x, check_choice, literal, log_ticks
+from collab.results.result import Result
+
+X_AXES = {
+    "step": ("step", "Training step"),
+    "bytes": ("total_bytes_sent", "Bytes sent so far"),
+    "seconds": ("elapsed_seconds", "Elapsed time (s)"),
+}
+Y_LABELS = {"loss": "Training loss", "accuracy": "Held-out accuracy"}
+ERROR_DASHES: dict[str, Any] = {"worker_error_norm": "-", "server_error_norm": ":"}
+WORDING: Wording = {
+    "method": str,
+    "workload": str,
+    "lr": lambda rate: f"lr {rate:g}",
+    "world_size": lambda n: provenance.count(int(n), "rank"),
+    "link": lambda link: link and f"emulated {link}",
+}
+BLOW_UP = 10
+
+
+def _ceiling(loss: pd.Series) -> float:
+    finite = loss[np.isfinite(loss)]
+    first = float(finite.iloc[0]) if len(finite) else 0.0
+    return first + (BLOW_UP - 1) * (abs(first) or 1)
+
+
+def steps_before_divergence(loss: pd.Series) -> int:
+    """How many of a run's rows come before its loss is, for good, not finite or blown up."""
+    healthy = np.flatnonzero(np.isfinite(loss) & (loss <= _ceiling(loss)))
+    return int(healthy[-1]) + 1 if len(healthy) else 0
+
+
+def _draw_band(ax: Axes, rows: pd.DataFrame, x: str, y: str, **style: Any) -> None:
+    rows = rows[np.isfinite(rows[y]) & np.isfinite(rows[x])]
+    steps = rows.groupby("step")
+    along, values = steps[x].median(), steps[y]
+    if rows["seed"].nunique() > 1:
+        ax.fill_between(along, values.min(), values.max(), color=style["color"], alpha=0.18, lw=0)
+    if len(along) == 1:
+        style |= {"marker": "o", "markevery": None}
+    ax.plot(along, values.median(), **style)
+
+
+def _draw_curve(
+    frame: Frame, curve: Curve, x: str, y: str, style: dict[str, Any]
+) -> tuple[pd.DataFrame, bool]:
+    """Returns the rows that were drawn, and whether any seed diverged."""
+    runs = [run.sort_values("step") for _, run in curve.rows.groupby("seed")]
+    healthy = [run.iloc[: steps_before_divergence(run["loss"])] for run in runs]
+    diverged = [kept for kept, run in zip(healthy, runs, strict=True) if len(kept) < len(run)]
+    label = curve.label
+    if diverged:
+        seeds = f" on {len(diverged)} of {len(runs)} seeds" if len(runs) > 1 else ""
+        label += f" (diverged{seeds})"
+    rows = pd.concat(healthy)
+    _draw_band(frame.ax, rows, x, y, label=literal(label), linewidth=2, **style)
+    for run in diverged:
+        last = run.dropna(subset=[x, y]).tail(1)
+        cross: dict[str, Any] = {
+            "marker": "X",
+            "markersize": 11,
+            "markeredgecolor": frame.ax.get_facecolor(),
+        }
+        frame.ax.plot(last[x], last[y], color=style["color"], linestyle="", zorder=3, **cross)
+    return rows, bool(diverged)
+
+
+def _draw_errors(
+    frame: Frame, drawn: list[pd.DataFrame], x: str, styles: list[dict[str, Any]]
+) -> None:
+    panel = frame.panel_beneath()
+    keys = []
+    for column, dashes in ERROR_DASHES.items():
+        for rows, style in zip(drawn, styles, strict=True):
+            if (present := rows[column] > 0).any():
+                # Dashes tell worker from server here, so markers tell apart lines of one colour.
+                shared = sum(other["color"] == style["color"] for other in styles) > 1
+                marks = {"marker": style["marker"] if shared else "", "markevery": 0.12}
+                own = {"color": style["color"], "linestyle": dashes, **marks}
+                _draw_band(panel, rows[present], x, column, **own)
+        keys.append(Line2D([], [], color=GREY, linestyle=dashes, label=column.partition("_")[0]))
+    panel.set_ylabel("Error norm")
+    if not panel.get_lines():
+        middle: dict[str, Any] = {"ha": "center", "va": "center", "transform": panel.transAxes}
+        panel.text(0.5, 0.5, "No method here carries an error", color=GREY, **middle)
+        panel.set_yticks([])
+        return
+    panel.set_yscale("log")
+    log_ticks(panel.yaxis)
+    panel.legend(handles=keys, fontsize=frame.size - 3, ncols=2, loc="best")
+
+
+def _scale_y(ax: Axes, rows: pd.DataFrame, y: str, ceiling: float) -> None:
+    values = rows.loc[np.isfinite(rows[y]), y]
+    if y == "accuracy":
+        ax.yaxis.set_major_formatter(PercentFormatter(1 if values.max() <= 1 else 100))
+    elif (values > 0).any() and (values >= 0).all():
+        ax.set_yscale("log")
+        log_ticks(ax.yaxis)
+        if values.max() > ceiling:  # a spike that passed must not flatten everything else
+            ax.set_ylim(values[values > 0].min() / 1.3, ceiling)
+
+
+def _notes(result: Result, curves: list[Curve], diverged: bool) -> list[str]:
+    notes = provenance.describe(result.meta)
+    seeds = sorted({curve.rows["seed"].nunique() for curve in curves})
+    if seeds[-1] > 1:
+        number = f"up to {seeds[-1]}" if len(seeds) > 1 else seeds[0]
+        notes.append(f"Lines are medians of {number} seeds, and bands their range.")
+    if diverged:
+        notes.append(
+            f"A cross ends a run whose loss became NaN, infinite or {BLOW_UP} times its first."
+        )
+    if scale := provenance.shared_setting(result.meta, "scale"):
+        notes.append(f"1-bit scale: {scale}.")
+    settings = [part.get("settings") or {} for part in provenance.sources(result.meta).values()]
+    links = [part.get("link") for part in settings] + [curve.key["link"] for curve in curves]
+    return notes + [f"The link is emulated: {link}." for link in links if link]
+
+
+def draw(result: Result, ax: Axes | None, *, x: str, y: str, errors: bool, footnote: bool) -> Axes:
+    """See `ConvergenceResult.plot`."""
+    check_choice("x", x, X_AXES)
+    check_choice("y", y, Y_LABELS)
+    column, x_label = X_AXES[x]
+    table = result.complete_table().astype({"loss": float})
+    for needed in {column, y} - {"loss"}:
+        if table[needed].isna().all():
+            raise ValueError(f"this result has no {needed} to draw")
+    curves = split(table, result.meta, WORDING)
+
+    frame = Frame(ax, height=7 if errors else 5.6)
+    ax = frame.ax
+    styles = line_styles(ax, [str(curve.key["method"]) for curve in curves])
+    outcomes = [
+        _draw_curve(frame, curve, column, y, without_needless_marker(style))
+        for curve, style in zip(curves, styles, strict=True)
+    ]
+    drawn = [rows for rows, _ in outcomes]
+    if errors:
+        _draw_errors(frame, drawn, column, styles)
+
+    _scale_y(ax, pd.concat(drawn), y, max(_ceiling(rows["loss"]) for rows in drawn))
+    if x == "bytes" and any((rows[column] > 0).any() for rows in drawn):
+        bytes_along_x(ax)
+    elif x == "step":
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.set_ylabel(Y_LABELS[y])
+    frame.bottom.set_xlabel(x_label)
+    workload = provenance.shared_setting(result.meta, "workload")
+    frame.title(f"Training on {workload}" if workload else "Training")
+    frame.legend()
+    if footnote:
+        frame.footnote(_notes(result, curves, any(diverged for _, diverged in outcomes)))
+    return ax

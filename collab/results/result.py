@@ -1,0 +1,142 @@
+"""A table of measurements, with what was measured and on what."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from html import escape
+from os import PathLike
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import pandas as pd
+
+from collab.results import provenance, storage
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# `Result(table, meta)` makes the subclass listed here for `meta["kind"]`.
+KINDS = {
+    "bandwidth": "collab.results.bandwidth:BandwidthResult",
+    "convergence": "collab.results.convergence:ConvergenceResult",
+}
+
+
+class Result:
+    """A tidy DataFrame, `table`, and a dict, `meta`, of its kind, settings and environment.
+
+    `a + b` holds the rows of both, told apart by a `source` column.
+    """
+
+    required_columns: ClassVar[tuple[str, ...]] = ()
+    # What a row is taken to say in an optional column that it lacks.
+    column_defaults: ClassVar[dict[str, Any]] = {}
+
+    def __new__(cls, table: Any = None, meta: Mapping[str, Any] | None = None) -> Self:
+        kind = meta.get("kind") if isinstance(meta, Mapping) else None
+        known = cls is Result and isinstance(kind, str) and kind in KINDS
+        return super().__new__(resolve_name(KINDS[str(kind)]) if known else cls)
+
+    def __init__(self, table: Any, meta: Mapping[str, Any] | None = None) -> None:
+        self.table = storage.without_index(pd.DataFrame(table))
+        self.meta: dict[str, Any] = dict(meta or {})
+
+    def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
+        """Draw on `ax`, or on a new figure, and return the Axes. Options depend on the kind."""
+        raise ValueError(
+            f"a result of kind {self.meta.get('kind')!r} has no plot; "
+            f"meta['kind'] must be one of {', '.join(KINDS)}"
+        )
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Write a JSON file for `collab.load`. An older file survives if this fails."""
+        return storage.write(path, self.table, self.meta)
+
+    def labelled(self, label: str) -> Self:
+        """The same measurements under a name of your choice, for legends and footnotes."""
+        if len(provenance.sources(self.meta)) > 1:
+            raise ValueError("this result has several sources; label each before adding them")
+        (meta,) = provenance.sources(self.meta).values()
+        table = self.table.drop(columns="source", errors="ignore")
+        return type(self)(table, {**meta, "label": str(label)})
+
+    def where(self, **values: Any) -> Self:
+        """The rows with these values: `where(method=["fp32", "1bit"], world_size=4)`."""
+        table = self.table
+        for name, value in values.items():
+            if name not in table:
+                raise ValueError(f"no column {name!r}; there are {list(table.columns)}")
+            keep = table[name].isin(value if pd.api.types.is_list_like(value) else [value])
+            if not keep.any():
+                present = table[name].drop_duplicates().head(20).tolist()
+                raise ValueError(f"no row has {name}={value!r}; there are {present}")
+            table = table[keep]
+        meta = dict(self.meta)
+        if "sources" in meta and "source" in table:
+            meta["sources"] = {name: meta["sources"][name] for name in table["source"].unique()}
+        return type(self)(table, meta)
+
+    def __add__(self, other: Result) -> Self:
+        if not isinstance(other, Result):
+            return NotImplemented
+        kind, other_kind = self.meta.get("kind"), other.meta.get("kind")
+        if kind != other_kind:
+            raise ValueError(f"a {kind} result and a {other_kind} result cannot be combined")
+        tables = []
+        sources: dict[str, Any] = {}
+        columns = {*self.table, *other.table}
+        for part in (self, other):
+            renamed = {}
+            for name, meta in provenance.sources(part.meta).items():
+                renamed[name] = provenance.unused_name(name, sources)
+                sources[renamed[name]] = meta
+            combined = "sources" in part.meta
+            source = part.table["source"].map(renamed) if combined else next(iter(renamed.values()))
+            absent = columns - {*part.table}
+            defaults = {name: v for name, v in self.column_defaults.items() if name in absent}
+            tables.append(part.table.assign(**defaults, source=source))
+        filled = [table for table in tables if len(table)] or tables
+        return type(self)(pd.concat(filled, ignore_index=True), {"kind": kind, "sources": sources})
+
+    def __radd__(self, other: object) -> Self:
+        # sum() starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def complete_table(self) -> pd.DataFrame:
+        """A copy of the table with the gaps in its optional columns filled in."""
+        if self.table.empty:
+            raise ValueError("this result has no rows")
+        if missing := [name for name in self.required_columns if name not in self.table]:
+            raise ValueError(f"a {self.meta.get('kind')} result needs the columns {missing}")
+        table = self.table.copy()
+        for name, default in self.column_defaults.items():
+            if name not in table:
+                table[name] = default
+            elif isinstance(default, float):
+                table[name] = table[name].astype(float).fillna(default)
+            else:
+                column = table[name].astype(object)
+                table[name] = column.where(column.notna(), default).astype(type(default))
+        return table
+
+    def _heading(self) -> str:
+        return f"{self.meta.get('kind', 'A')} result, {len(self.table)} rows".capitalize()
+
+    def __repr__(self) -> str:
+        rows = self.table.to_string(max_rows=12, index=False)
+        return "\n".join([self._heading(), *provenance.describe(self.meta), rows])
+
+    def _repr_html_(self) -> str:
+        rows = self.table.to_html(max_rows=20, index=False, border=0, float_format="{:.4g}".format)
+        about = escape(" ".join(provenance.describe(self.meta)))
+        # These classes stop MathJax from reading "$" in a label as mathematics.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><b>{escape(self._heading())}.</b> {about}</p>{rows}</div>"
+        )
+
+
+def load(path: str | PathLike[str]) -> Result:
+    """Read a file that `Result.save` wrote. Nothing in the file is executed."""
+    return Result(*storage.read(path))
