@@ -1,0 +1,74 @@
+"""The reducer for a compressor."""
+
+from typing import Any, Literal
+
+from collab.communication.dtypes import Array
+from collab.compression.compressor import describe, require_compressor
+from collab.compression.exchanges import Allgather, PlainOneBit, TwoStage
+from collab.compression.onebit.fused import FusedOneBit
+from collab.compression.onebit.plain import OneBit
+from collab.compression.reducer import FeedbackReducer
+from collab.compression.scheme import Job, Scheme
+
+_SCHEMES = {"two-stage": TwoStage, "allgather": Allgather}
+#: Whether each mode keeps the worker's error, and the server's.
+_FEEDBACK = {
+    "off": (False, False),
+    "worker": (True, False),
+    "server": (False, True),
+    "both": (True, True),
+    "ef21": (True, True),
+}
+
+
+class CompressedAllreduce(FeedbackReducer):
+    """Overwrites an array with its compressed mean over the ranks, the same bits on each.
+
+    `error_feedback` is True ("both"), False ("off"), "worker", "server" or "ef21". `scheme` is
+    "two-stage" or "allgather", which has no server and so no server error; the default is the
+    compressor's own. `fused=False` runs 1-bit as plain array operations instead of kernels.
+
+    If any rank has a non-finite value, all get NaN and the errors stay as they were.
+    """
+
+    def __init__(
+        self,
+        comm: Any,
+        compressor: Any,
+        *,
+        error_feedback: bool | Literal["off", "worker", "server", "both", "ef21"] = True,
+        scheme: str | None = None,
+        seed: int = 0,
+        fused: bool = True,
+    ) -> None:
+        require_compressor(compressor)
+        feedback = {True: "both", False: "off"}.get(error_feedback, error_feedback)  # type: ignore[arg-type]
+        if feedback not in _FEEDBACK:
+            raise ValueError(
+                f"error_feedback must be True, False or one of {', '.join(map(repr, _FEEDBACK))}, "
+                f"not {error_feedback!r}"
+            )
+        if scheme is None:
+            scheme = getattr(compressor, "scheme", "two-stage")
+        if scheme not in _SCHEMES:
+            raise ValueError(f"scheme must be 'two-stage' or 'allgather', not {scheme!r}")
+        self.compressor, self.error_feedback, self.scheme = compressor, feedback, scheme
+        self._fused = fused
+        settings = f"{describe(compressor)}, error_feedback={feedback!r}, scheme={scheme!r}"
+        super().__init__(comm, f"CompressedAllreduce({settings})", _FEEDBACK[feedback], seed)
+
+    def residual(self) -> Array | None:
+        owed = super().residual()
+        if owed is not None and self.error_feedback == "ef21":
+            owed.fill(0)  # its estimates catch up by themselves, so nothing is owed
+        return owed
+
+    def _new_scheme(self, job: Job, shape: tuple[int, ...]) -> Scheme:
+        compressor, ef21 = self.compressor, self.error_feedback == "ef21"
+        # Not isinstance: a subclass may encode differently from the kernels.
+        if type(compressor) is OneBit and self.scheme == "two-stage" and not ef21:
+            if self._fused:
+                return FusedOneBit(job, compressor)
+            if compressor.block is None:
+                return PlainOneBit(job, compressor)
+        return _SCHEMES[self.scheme](job, compressor, ef21)

@@ -1,0 +1,1 @@
+"""One bit per element: the plain version, and the fused kernels that do the same faster."""

@@ -1,0 +1,121 @@
+"""The 1-bit allreduce as three fused kernels around two collectives."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from collab.communication.arrays import Operand
+from collab.communication.dtypes import Array
+from collab.compression.onebit.plain import OneBit
+from collab.compression.onebit.stage import Stage
+from collab.compression.scheme import FLOAT16_MAX, Job, Scheme, State
+
+
+class FusedOneBit(Scheme):
+    def __init__(self, job: Job, onebit: OneBit) -> None:
+        super().__init__(job)
+        comm, cut = job.comm, (job.chunk_length, onebit.block, onebit.scale == "rms")
+        self._worker = Stage(job.xp, job.size, comm.size, *cut, job.keep_worker)
+        self._server = Stage(job.xp, job.served(comm.rank), 1, *cut, job.keep_server)
+        self._messages: tuple[Array, ...] | None = None
+
+    @cached_property
+    def _kernels(self) -> Any:
+        return _load_kernels(self._worker, self._server)
+
+    def run(self, x: Operand, seed: tuple[int, ...], signature: tuple) -> None:
+        job, worker, kernels = self.job, self._worker, self._kernels
+        # An abandoned collective may yet write to its buffers, so they are kept only on success.
+        messages, self._messages = self._messages or _new_messages(worker), None
+        sent, received, reply, gathered = messages
+        # The kernels take contiguous arrays of up to 32 bits. Any other passes through the
+        # side of the worker's stage that is idle, and so needs no memory of its own.
+        direct = x.array.flags.c_contiguous and x.dtype != "float64"
+        flat = x.array.reshape(-1) if direct else worker.new.values[: job.size]
+        kernels.prepare(flat.dtype)
+
+        with job.phase("encode"):
+            if not direct:
+                _widen(x, flat.reshape(x.shape))
+            kernels.encode(flat, sent)
+        job.comm.alltoall(sent, out=received, signature=signature)
+        with job.phase("server"):
+            kernels.serve(received, reply)
+        job.comm.allgather(reply, out=gathered)
+        with job.phase("decode"):
+            if not direct:
+                flat = worker.old.values[: job.size]
+            kernels.decode(gathered, flat)
+            # After non-finite input `decode` has copied the old sides over the new ones, so that
+            # the host can swap without waiting to hear from the device.
+            worker.swap()
+            self._server.swap()
+            if not direct:
+                _narrow(flat.reshape(x.shape), x)
+            x.store(x.array)
+        self._messages = messages
+
+    def last_call_finite(self) -> bool:
+        return bool(self._kernels.finite)
+
+    def state(self) -> State:
+        return {"worker_error": self._worker.error(), "server_error": self._server.error()}
+
+    def load(self, state: State) -> None:
+        self._worker.set_error(state.get("worker_error"))
+        self._server.set_error(state.get("server_error"))
+
+    def error_norms(self) -> tuple[float, float]:
+        squared = self._kernels.squared_error
+        return math.sqrt(squared(self._worker)), math.sqrt(squared(self._server))
+
+
+def warm_up(dtype: np.dtype, on_device: bool) -> None:
+    xp: Any = np
+    if on_device:
+        import cupy as xp  # type: ignore[no-redef]
+    stage = Stage(xp, count=8, rows=1, length=8, block=None, rms=True, keep=True)
+    kernels = _load_kernels(stage, stage)
+    kernels.prepare(np.dtype(np.float32) if dtype == np.float64 else dtype)
+    kernels.squared_error(stage)
+
+
+def _load_kernels(worker: Stage, server: Stage) -> Any:
+    if worker.xp is np:
+        from collab.compression.onebit.cpu import CpuKernels
+
+        return CpuKernels(worker, server)
+    from collab.compression.onebit.cuda import CudaKernels
+
+    return CudaKernels(worker, server)
+
+
+def _new_messages(worker: Stage) -> tuple[Array, ...]:
+    one, every = (worker.row_bytes,), (worker.rows, worker.row_bytes)
+    return tuple(worker.xp.zeros(shape, np.uint8) for shape in (every, every, one, every))
+
+
+def _widen(x: Operand, out: Array) -> None:
+    if x.dtype == "bfloat16":
+        bits = out.view(np.uint32)
+        bits[...] = x.array
+        bits <<= 16
+    else:
+        with np.errstate(over="ignore"):
+            out[...] = x.array
+
+
+def _narrow(values: Array, x: Operand) -> None:
+    """Round `values`, which it overwrites, into `x` with no temporary array."""
+    if x.dtype == "bfloat16":
+        bits = values.view(np.uint32)
+        x.xp.right_shift(bits, 16, out=x.array, casting="unsafe")
+        x.xp.bitwise_and(x.array, 1, out=x.array)  # ties go to the even neighbour
+        bits += x.array
+        bits += 0x7FFF
+        values = x.xp.right_shift(bits, 16, out=bits)
+    elif x.dtype == "float16":
+        values.clip(-FLOAT16_MAX, FLOAT16_MAX, out=values)
+    x.array[...] = values

@@ -1,0 +1,62 @@
+"""Compiling a Numba kernel once for all the ranks of a machine."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numba as _numba
+
+numba: Any = _numba  # its stubs lack the options and settings used here
+
+# Kernels allocate nothing, so Numba's reference counts can go: they cost more than the loops do.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def helper(function: Callable) -> Any:
+    """A piece of a kernel, inlined into it."""
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+
+def kernel(function: Callable) -> Any:
+    """Compile on demand, release the GIL, and keep the machine code on disk."""
+    # Numba caches beside the source or, failing that, in the home directory.
+    with suppress(RuntimeError):
+        return numba.njit(function, cache=True, **_OPTIONS)
+    configured = numba.config.CACHE_DIR
+    try:
+        numba.config.CACHE_DIR = str(_private_folder())
+        return numba.njit(function, cache=True, **_OPTIONS)
+    except (OSError, RuntimeError):
+        return numba.njit(function, **_OPTIONS)
+    finally:
+        numba.config.CACHE_DIR = configured
+
+
+def compile_once(dispatcher: Any, *arguments: Any) -> None:
+    """The first process to ask compiles; the others wait for it, and load its result."""
+    with _locked(dispatcher.stats.cache_path):
+        dispatcher.compile(tuple(numba.typeof(argument) for argument in arguments))
+
+
+def _private_folder() -> Path:
+    folder = Path(tempfile.gettempdir(), f"collab-numba-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:  # the cache holds code
+        raise PermissionError(f"{folder} is open to other users")
+    return folder
+
+
+@contextmanager
+def _locked(folder: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if folder is not None:
+            # Where the file system has no locks, each process compiles: slower, but safe.
+            with suppress(OSError):
+                lock = stack.enter_context(Path(folder, "compile.lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,61 @@
+"""How the fused kernels store an error.
+
+The work is memory traffic, so the error itself is never written. A stage keeps the compensated
+values c and their scale s, and the next call derives c - s * sign(c) while reading them. Adding
+the error, packing the signs and summing for the scale are then a single pass.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from collab.communication.dtypes import Array
+
+#: In place of a scale: the error is zero, whatever the values are.
+NO_ERROR = -1.0
+
+
+class Side:
+    def __init__(self, xp: Any, count: int, rows: int, blocks: int) -> None:
+        self.values = xp.zeros(count + -count % 8, np.float32)
+        self.scales = xp.full((rows, blocks), NO_ERROR, np.float32)
+
+
+class Stage:
+    """The worker's or the server's compression: `count` values in `rows` chunks of `length`.
+
+    A call reads `old` and writes `new`, and they swap only when it has succeeded. A row of a
+    message is a chunk's signs followed by its scales.
+    """
+
+    def __init__(
+        self, xp: Any, count: int, rows: int, length: int, block: int | None, rms: bool, keep: bool
+    ) -> None:
+        self.xp, self.count, self.rows, self.length = xp, count, rows, length
+        self.rms, self.keep = rms, keep
+        self.shared_scale = block is None
+        self.block = max(min(int(block or length), length), 8)
+        self.blocks = max(-(-length // self.block), 1)
+        self.row_bytes = length // 8 + 4 * self.blocks
+        self.old = Side(xp, count, rows, self.blocks)
+        self.new = Side(xp, count, rows, self.blocks)
+
+    def arrays(self) -> tuple[Array, ...]:
+        """In the order in which the kernels take them."""
+        return self.old.values, self.old.scales, self.new.values, self.new.scales
+
+    def swap(self) -> None:
+        self.old, self.new = self.new, self.old
+
+    def error(self) -> Array:
+        xp, values = self.xp, self.old.values[: self.count]
+        scales = xp.repeat(self.old.scales, self.block, axis=1)[:, : self.length].ravel()
+        scales = scales[: self.count]
+        error = values - xp.where(values >= 0, scales, -scales)
+        error[scales < 0] = 0
+        return error
+
+    def set_error(self, error: Array | None) -> None:
+        if error is not None:
+            self.old.values[: self.count] = self.xp.asarray(error)
+        self.old.scales.fill(NO_ERROR if error is None else 0)
