@@ -10,6 +10,8 @@ from collab.results import provenance
 
 # For each column that can tell curves apart, how one of its values reads in a legend.
 Wording = Mapping[str, Callable[[Any], str]]
+# Left out of a label when the source already implies them.
+_DETAILS = ("transport", "dtype")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,9 @@ def split(table: pd.DataFrame, meta: provenance.Meta, wording: Wording) -> list[
         machines = {provenance.default_name(part) for part in provenance.sources(meta).values()}
         if len(machines) == 1 and rest and not words.duplicated(rest).any():
             shown = rest
+        else:
+            within = words.groupby("source").nunique().max()
+            shown = [name for name in shown if name not in _DETAILS or within[name] > 1]
     labels: list[str] = []
     for _, row in words.iterrows():
         label = ", ".join(filter(None, row[shown])) or row["method"]

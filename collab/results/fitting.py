@@ -77,11 +77,11 @@ def _choose_formula(curve: Curve, points: pd.DataFrame) -> tuple[str, Formula | 
         # An all-to-all and an allgather of the signs, with one scale in each rank's chunk.
         chunks = points["wire_bytes"].iloc[-1] * n / (2 * (n - 1))
         ratio = max(chunks - SCALE_BYTES * n, 0) / max(points.index[-1], 1)
-        return "two-stage, plus codec", lambda size, ranks: cost(
+        return "two-stage plus codec", lambda size, ranks: cost(
             "allreduce", "ring", size * ratio + SCALE_BYTES * ranks, ranks
         )
     if counted and curve.rows["compressed"].any():
-        return "counted bytes, plus codec", None
+        return "counted bytes plus codec", None
     usual = partial(cost, collective, None)
     last = points.iloc[-1]
     expected = usual(points.index[-1], n)

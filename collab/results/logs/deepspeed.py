@@ -19,7 +19,7 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
     found: dict[str, LogTable] = {}
     header = None
     for line in lines:
-        if re.match(r"Comm\. Op\s+Message Size", line.text):
+        if re.search(r"Comm\. Op\s+Message Size", line.text):
             yield from found.values()
             reading, heading, found = "Straggler" not in line.text, None, {}
             header = line if reading else None

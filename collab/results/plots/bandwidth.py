@@ -53,7 +53,7 @@ def _draw_curve(
     label = curve.label
     if curve.key["model"]:
         label += "" if "model" in label else " (model)"
-        style = without_needless_marker(style) if len(middle) > 1 else style
+        style = without_needless_marker(style) if len(middle) > 1 and x == "bytes" else style
     if fit is not None and "model" in fit.points:
         sizes = rows.drop_duplicates("bytes").set_index("bytes", drop=False).loc[fit.points.index]
         fitted = _heights(sizes, fit.points["model"], y)
@@ -62,26 +62,27 @@ def _draw_curve(
         figures = [format_seconds(fit.latency)] * fit.shows_latency
         figures += [format_bandwidth(1 / fit.per_byte)] * fit.shows_bandwidth
         label += f": {', '.join(figures)}"
-    ax.plot(middle.index, middle, label=literal(label), linewidth=2, markersize=5.5, **style)
+    ax.plot(middle.index, middle, label=literal(label), markersize=5.5, **style)
     if len(slow := middle.loc[rows.loc[~rows["link_kept_up"], x].unique()]):
         hollow = {**style, "linestyle": "", "markerfacecolor": ax.get_facecolor()}
         ax.plot(slow.index, slow, markersize=8, **hollow)
 
 
-def _mark_link_rate(frame: Frame, links: list[str]) -> None:
+def _colour_name(curve: Curve, meta: provenance.Meta) -> str:
+    if curve.key["method"] not in TOOLS:
+        return str(curve.key["method"])
+    # A tool's name is not a method, so a log's colour goes by what it timed and where.
+    return f"{curve.key.get('source', provenance.default_name(meta))} {curve.key['collective']}"
+
+
+def _mark_link_rate(ax: Axes, links: list[str]) -> list[Line2D]:
+    """Draw the rate of the one emulated link, if there is one, and return its legend key."""
+    style: dict[str, Any] = {"color": GREY, "linewidth": 1, "linestyle": (0, (6, 4))}
     with suppress(ValueError):  # a link described in the user's own words has no rate
         if len(links) == 1 and (link := Link.parse(links[0])).within_node is None:
-            frame.ax.axhline(link.bandwidth / 1e9, color=GREY, linewidth=1, linestyle=(0, (6, 4)))
-            frame.ax.annotate(
-                "emulated link rate",
-                (0.99, link.bandwidth / 1e9),
-                xycoords=("axes fraction", "data"),
-                xytext=(0, 3),
-                textcoords="offset points",
-                ha="right",
-                color=GREY,
-                fontsize=frame.size - 3,
-            )
+            ax.axhline(link.bandwidth / 1e9, **style)
+            return [Line2D([], [], label="emulated link rate", **style)]
+    return []
 
 
 def _title(table: pd.DataFrame, x: str) -> str:
@@ -93,21 +94,22 @@ def _title(table: pd.DataFrame, x: str) -> str:
 
 def _notes(table: pd.DataFrame, y: str, fits: list[Fit]) -> list[str]:
     compressed = ", ".join(map(str, table.loc[table["compressed"], "method"].unique()))
-    formulas = ", ".join(dict.fromkeys(fit.formula for fit in fits if fit.formula))
+    formulas = "; ".join(dict.fromkeys(fit.formula for fit in fits if fit.formula))
+    rates = y != "seconds"
+    emulated = ((table["link"] != "") & ~table["model"]).any()
+    one_rank = (table["world_size"] == 1).any()
+    spread = (table["seconds_high"] > table["seconds_low"]).any()
+    predicted = table["model"].any()
+    equivalent = (
+        f"For {compressed}, bandwidth is uncompressed-equivalent: original bytes over time."
+    )
     notes = {
-        "The link is emulated: real transfers, paced to its speed.": (table["link"] != "").any(),
-        f"For {compressed}, bandwidth is uncompressed-equivalent: the original bytes over the "
-        "time taken, so it can exceed the link's rate.": compressed and y != "seconds",
-        "On one rank nothing crosses a link, so bus bandwidth is zero.": y != "seconds"
-        and (table["world_size"] == 1).any(),
-        "Bands show the spread of repeated calls.": (
-            table["seconds_high"] > table["seconds_low"]
-        ).any(),
-        f"Lines are a model, with the fitted latency and bandwidth in the legend; cost formula: "
-        f"{formulas}.": formulas,
-        "The model gives every rank a link like the fitted one, and has no congestion.": table[
-            "model"
-        ].any(),
+        "The link is emulated: real transfers, paced to its speed.": emulated,
+        equivalent: rates and compressed,
+        "On one rank nothing crosses a link, so bus bandwidth is zero.": rates and one_rank,
+        "Bands show the spread of the timings.": spread,
+        f"Lines are the fitted latency-bandwidth model, by formula: {formulas}.": formulas,
+        "The model gives every rank the fitted link, with no congestion.": predicted,
     }
     return [note for note, applies in notes.items() if applies]
 
@@ -136,12 +138,11 @@ def draw(
 
     frame = Frame(ax)
     ax = frame.ax
-    # A tool's name is not a method, so each curve from a log gets a colour of its own.
-    names = [c.label if c.key["method"] in TOOLS else str(c.key["method"]) for c in curves]
+    names = [_colour_name(curve, result.meta) for curve in curves]
     for curve, style in zip(curves, line_styles(ax, names), strict=True):
         _draw_curve(ax, curve, x, y, style, fits.get(curve))
-    if y == "busbw":
-        _mark_link_rate(frame, [link for link in table["link"].unique() if link])
+    links = [link for link in table["link"].unique() if link]
+    keys = _mark_link_rate(ax, links) if y == "busbw" else []
 
     if x == "bytes":
         bytes_along_x(ax)
@@ -155,7 +156,7 @@ def draw(
     frame.title(_title(table, x))
     slow = Line2D([], [], color=GREY, marker="o", markersize=8, fillstyle="none", linestyle="")
     slow.set_label("machine slower than the link")
-    frame.legend([] if table["link_kept_up"].all() else [slow])
+    frame.legend(keys if table["link_kept_up"].all() else [*keys, slow])
     if footnote:
         frame.footnote([*provenance.describe(result.meta), *_notes(table, y, [*fits.values()])])
     return ax

@@ -7,6 +7,8 @@ from zlib import crc32
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 
+from collab.results.plots.frame import labelled_lines
+
 # From the colour-blind-safe sets of Okabe and Ito, and of Paul Tol.
 BLACK, GREY, BLUE, SKY, GREEN = "#222222", "#888888", "#0072b2", "#56b4e9", "#009e73"
 ORANGE, VERMILION, PINK = "#e69f00", "#d55e00", "#cc79a7"
@@ -41,7 +43,7 @@ METHOD_COLOURS = {
     "binomial": PINK,
     "pairwise": INDIGO,
 }
-_SPARE = (GREEN, ORANGE, PINK, SKY, WINE, OLIVE, INDIGO, GREY)
+_SPARE = (GREEN, ORANGE, PINK, SKY, WINE, OLIVE, INDIGO)
 _DASHES = ("-", "--", "-.", ":")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "*", "<", ">", "h", "p")
 
@@ -51,15 +53,14 @@ def colour_of(method: str, avoid: Sequence[str] = ()) -> str:
     if method in METHOD_COLOURS:
         return METHOD_COLOURS[method]
     first = crc32(method.encode(errors="replace")) % len(_SPARE)
-    choices = [*_SPARE[first:], *_SPARE[:first], BLUE, VERMILION, BLACK]
+    choices = [*_SPARE[first:], *_SPARE[:first], GREY, BLUE, VERMILION, BLACK]
     return min(choices, key=avoid.count)
 
 
 def line_styles(ax: Axes, methods: Sequence[str]) -> list[dict[str, Any]]:
     """Keywords for one line per entry, each unlike the others and those already on `ax`."""
 
-    drawn = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
-    used = [to_hex(line.get_color()) for line in drawn]
+    used = [to_hex(line.get_color()) for line in labelled_lines(ax)]
     colours = {name: METHOD_COLOURS[name] for name in methods if name in METHOD_COLOURS}
     for name in sorted(set(methods) - set(colours)):
         colours[name] = colour_of(name, [*used, *colours.values()])
@@ -69,7 +70,10 @@ def line_styles(ax: Axes, methods: Sequence[str]) -> list[dict[str, Any]]:
         used.append(colours[name])
         marker = _MARKERS[variant % len(_MARKERS)]
         dashes = _DASHES[variant % len(_DASHES)]
-        styles.append({"color": colours[name], "linestyle": dashes, "marker": marker})
+        # A good method lies right on its baseline, which is wider so that it still shows.
+        width = 3.4 if colours[name] == BLACK else 2
+        style = {"color": colours[name], "linestyle": dashes, "marker": marker, "linewidth": width}
+        styles.append(style)
     return styles
 
 

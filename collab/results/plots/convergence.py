@@ -65,17 +65,19 @@ def _draw_curve(
     if diverged:
         seeds = f" on {len(diverged)} of {len(runs)} seeds" if len(runs) > 1 else ""
         label += f" (diverged{seeds})"
-    rows = pd.concat(healthy)
-    _draw_band(frame.ax, rows, x, y, label=literal(label), linewidth=2, **style)
+    survivors = [kept for kept, run in zip(healthy, runs, strict=True) if len(kept) == len(run)]
+    _draw_band(frame.ax, pd.concat(survivors or healthy), x, y, label=literal(label), **style)
     for run in diverged:
-        last = run.dropna(subset=[x, y]).tail(1)
+        run = run.dropna(subset=[x, y])
+        frame.ax.plot(run[x], run[y], color=style["color"], linewidth=0.8)
+        last = run.tail(1)
         cross: dict[str, Any] = {
             "marker": "X",
             "markersize": 11,
             "markeredgecolor": frame.ax.get_facecolor(),
         }
         frame.ax.plot(last[x], last[y], color=style["color"], linestyle="", zorder=3, **cross)
-    return rows, bool(diverged)
+    return pd.concat(healthy), bool(diverged)
 
 
 def _draw_errors(
@@ -122,7 +124,8 @@ def _notes(result: Result, curves: list[Curve], diverged: bool) -> list[str]:
         notes.append(f"Lines are medians of {number} seeds, and bands their range.")
     if diverged:
         notes.append(
-            f"A cross ends a run whose loss became NaN, infinite or {BLOW_UP} times its first."
+            f"A seed whose loss became NaN, infinite or {BLOW_UP} times its first is drawn apart "
+            "and ends in a cross."
         )
     if scale := provenance.shared_setting(result.meta, "scale"):
         notes.append(f"1-bit scale: {scale}.")

@@ -1,5 +1,6 @@
 """What every plot shares: its figure, axes, legend and footnote."""
 
+import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.lines import Line2D
 from matplotlib.text import Annotation
+from matplotlib.transforms import IdentityTransform
 
 from collab.costs import format_bytes
 
@@ -24,6 +27,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Refuse an option's value unless it is one of `choices`."""
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def labelled_lines(ax: Axes) -> list[Line2D]:
+    """The lines that were given a label, even one that starts with an underscore."""
+    unlabelled = re.compile(r"_child\d+|_nolegend_|")
+    return [line for line in ax.get_lines() if not unlabelled.fullmatch(str(line.get_label()))]
 
 
 def _width_in_points(ax: Axes) -> float:
@@ -48,6 +57,8 @@ class Footnote(Annotation):
             usetex=False,
         )
         self.set_clip_on(False)
+        # Left in data coordinates until its first draw, it would get no room beside a log axis.
+        self.set_transform(IdentityTransform())
         self.sentences: list[str] = []
         self._size = size
 
@@ -103,11 +114,7 @@ class Frame:
 
     def legend(self, keys: Sequence[Artist] = ()) -> None:
         """List every labelled line, and then `keys`. A long list goes beside a new figure."""
-        lines = self.ax.get_lines()
-        handles = [
-            *(line for line in lines if not str(line.get_label()).startswith("_child")),
-            *keys,
-        ]
+        handles = [*labelled_lines(self.ax), *keys]
         labels = [str(handle.get_label()) for handle in handles]
         wrapped = [textwrap.fill(label, 38, break_long_words=len(label) > 80) for label in labels]
         beside = self.owns_figure and sum(label.count("\n") + 1 for label in wrapped) > 6

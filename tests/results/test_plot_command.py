@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import made_up
+import pytest
+from typer.testing import CliRunner
+
+from collab.cli import app
+
+DATA = Path(__file__).parent / "data"
+LOGS = [DATA / f"{name}.log" for name in ("nccl_all_reduce", "osu_allreduce", "deepspeed_summary")]
+
+
+def test_results_and_logs_share_a_plot_with_no_mpi(tmp_path):
+    saved = made_up.bandwidth().save(tmp_path / "laptop")
+    options = ["-o", tmp_path / "out.svg", "--collective", "all_reduce", "--ranks", "16", "--model"]
+    command = [sys.executable, "-m", "collab.cli", "plot", saved, *LOGS, *options]
+    environment = os.environ | {"MPI4PY_LIBMPI": str(tmp_path / "no-such-libmpi.so")}
+    subprocess.run(command, env=environment, check=True)
+    svg = (tmp_path / "out.svg").read_text()
+    for words in ("Laptop CPU, fp32", "Example GPU, nccl-tests, 4 ranks", "OSU, 16 ranks"):
+        assert words in svg
+    assert "allgather" not in svg
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([LOGS[1]], "does not say how many ranks took part; pass --ranks"),
+        ([LOGS[0], "--collective", "broadcast"], "no row has collective='broadcast'"),
+        ([LOGS[0], "--errors"], "--errors does not apply to a bandwidth result"),
+        ([LOGS[0], DATA / "format_1.json"], "cannot be combined"),
+        ([*LOGS, "--label", "one"], "one --label for each file"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(tmp_path, arguments, message):
+    outcome = CliRunner().invoke(app, ["plot", *map(str, arguments), "-o", f"{tmp_path}/out.png"])
+    assert isinstance(outcome.exception, ValueError) and message in str(outcome.exception)
+    assert not list(tmp_path.iterdir())
