@@ -4,6 +4,10 @@
 class CollectiveError(RuntimeError):
     """A call could not be completed together with the other ranks."""
 
+    # Set where the fault lies elsewhere: what happened there, and the call this rank was in.
+    root_cause: str | None = None
+    waiting: str | None = None
+
 
 class MismatchError(CollectiveError):
     """Ranks met in one call but disagreed about what it is."""

@@ -1,0 +1,49 @@
+"""Small messages between ranks, on a communicator that carries nothing else."""
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+_LARGEST_MESSAGE = 1 << 20
+
+
+class Mailbox:
+    """Never blocks, and keeps the order of the messages from any one rank."""
+
+    def __init__(self, mpi: MPI.Intracomm) -> None:
+        self._mpi = mpi
+        self._unsent: list[MPI.Request] = []
+        # Untouched pages cost no memory, and unpickling stops at the end of the message.
+        self._buffer = np.empty(_LARGEST_MESSAGE, np.uint8).data
+        self._inbox = mpi.Recv_init([self._buffer, MPI.BYTE], MPI.ANY_SOURCE)
+        self._inbox.Start()
+
+    def send(self, message: tuple[Any, ...], ranks: Iterable[int]) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        if len(data) > _LARGEST_MESSAGE:
+            raise ValueError(f"the description of this call is too long ({len(data)} bytes)")
+        for rank in ranks:
+            request = self._mpi.Isend([data, MPI.BYTE], rank)
+            if not request.Test():
+                self._unsent.append(request)
+
+    def receive(self) -> tuple[Any, ...] | None:
+        if not self._inbox.Test():
+            while self._unsent and self._unsent[-1].Test():
+                self._unsent.pop()
+            return None
+        message: tuple[Any, ...] = pickle.loads(self._buffer)
+        self._inbox.Start()
+        return message
+
+    def has_unsent(self) -> bool:
+        self._unsent = [request for request in self._unsent if not request.Test()]
+        return bool(self._unsent)
+
+    def close(self) -> None:
+        self._inbox.Cancel()
+        self._inbox.Wait()
+        self._inbox.Free()

@@ -1,0 +1,180 @@
+"""Agreement among MPI ranks, in two rounds of small messages.
+
+First each rank describes its call to the others. When it has all descriptions and they agree, it
+votes to go ahead. Before its vote a rank may withdraw; after it, it may not. So a call happens on
+all ranks or on none, no transfer is ever abandoned, and the library's blocking calls, which are
+its fastest, are safe.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+
+from mpi4py import MPI
+
+from collab.communication.calls import WAITING, Call, Steps
+from collab.communication.checks import wording
+from collab.communication.checks.cells import OUTSIDE, Cell, Meeting, missing
+from collab.communication.checks.mailbox import Mailbox
+from collab.communication.checks.stalls import DEADLOCK, PROBE, StallWatch
+from collab.communication.progress import progress
+from collab.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    DeadlockError,
+    MismatchError,
+    PeerError,
+)
+
+_CALL, _VOTE, _WITHDRAW, _END = range(4)
+
+
+class MpiMatcher:
+    def __init__(self, control: MPI.Intracomm) -> None:
+        self.mailbox = Mailbox(control)
+        self._rank = control.rank
+        self._watch = StallWatch(self._rank, self.mailbox.send)
+        self._latest = OUTSIDE
+        self.cell = Cell(OUTSIDE, frozenset(range(control.size)))
+        self.cell.older_threads = frozenset(threading.enumerate())
+        self._cells = {OUTSIDE: self.cell}
+
+    def begin_cell(self, number: int, ranks: Iterable[int]) -> None:
+        self._latest = number
+        self._cells = {n: cell for n, cell in self._cells.items() if n == OUTSIDE or n >= number}
+        self.cell = self._cells.setdefault(number, Cell(number))
+        self.cell.ranks = frozenset(ranks)
+        self.cell.older_threads = frozenset(threading.enumerate())
+        self.poll()
+
+    def end_cell(self, reason: str | None, noun: str) -> None:
+        """Tell the others that this rank makes no more calls, and why if it failed."""
+        cell = self.cell
+        if reason is None:
+            last = cell.last_call
+            reason = f"rank {self._rank} finished the {noun} without making this call " + (
+                f"(its last was {last.describe()} at {last.where})" if last else "(or any other)"
+            )
+        counts = cell.counts if cell.unchecked else {}
+        others = cell.ranks - {self._rank}
+        self.mailbox.send((_END, cell.number, self._rank, reason, counts), others)
+        self.cell = self._cells[OUTSIDE]
+
+    def poll(self) -> None:
+        while (message := self.mailbox.receive()) is not None:
+            progress.last_activity = perf_counter()
+            kind, number, sender = message[:3]
+            if number != OUTSIDE and number < self._latest:
+                continue
+            cell = self._cells.get(number) or self._cells.setdefault(number, Cell(number))
+            if kind == _END:
+                cell.ended[sender] = message[3:]
+            elif kind == PROBE:
+                self._watch.on_probe(cell, message[3])
+            elif kind == DEADLOCK:
+                self._watch.on_deadlock(cell, message[3])
+            elif (meeting := cell.meeting(message[3], message[4])) is None:
+                continue
+            elif kind == _CALL:
+                meeting.calls[sender] = message[5]
+            elif kind == _VOTE:
+                meeting.votes[sender] = message[5]
+            elif meeting.withdrawn is None:
+                meeting.withdrawn = message[5]
+
+    def _tell(self, kind: int, call: Call, content: tuple[object, ...]) -> None:
+        self.mailbox.send(
+            (kind, call.cell, self._rank, call.channel, call.number, content), call.peers
+        )
+
+    def post(self, call: Call) -> None:
+        cell = self.cell
+        call.cell, call.number = cell.number, cell.counts.get(call.channel, 0)
+        call.meeting = cell.meeting(call.channel, call.number)
+        if call.checked:
+            self._tell(_CALL, call, (call.signature, call.where, call.offer))
+        elif not call.options.lockstep:
+            cell.unchecked = True
+        cell.counts[call.channel] = call.number + 1
+        cell.last_call = call
+
+    def agree(self, call: Call, prepare: Callable[[], float] | None) -> Steps[None]:
+        meeting: Meeting = call.meeting
+        expected = len(call.peers)
+        while len(meeting.calls) < expected:
+            self.check(call)
+            yield WAITING
+        for signature, _, _ in meeting.calls.values():
+            if signature != call.signature:
+                calls = {rank: theirs[:2] for rank, theirs in meeting.calls.items()}
+                raise wording.mismatch(call, {**calls, self._rank: (call.signature, call.where)})
+        if call.give_up is not None or meeting.withdrawn is not None:
+            self.check(call)
+        call.matched = perf_counter()
+        may_block = call.blocking and progress.outstanding == 1
+        delay = 0.0
+        if prepare is not None:
+            offers = {rank: theirs[2] for rank, theirs in meeting.calls.items()}
+            call.offers = {**offers, self._rank: call.offer}
+            delay = prepare()
+        meeting.voted = True
+        self._tell(_VOTE, call, (may_block, delay))
+        while len(meeting.votes) < expected:
+            if meeting.withdrawn is not None:
+                raise _failure(call, *meeting.withdrawn)
+            yield WAITING
+        for they_may_block, their_delay in meeting.votes.values():
+            may_block, delay = may_block and they_may_block, max(delay, their_delay)
+        call.committed, call.may_block, call.arrival = True, may_block, call.matched + delay
+
+    def check(self, call: Call) -> None:
+        meeting: Meeting = call.meeting
+        cell = meeting.cell
+        if call.give_up is not None:
+            raise call.give_up
+        if meeting.deadlock is not None:
+            raise DeadlockError(meeting.deadlock)
+        if meeting.withdrawn is not None:
+            raise _failure(call, *meeting.withdrawn)
+        if meeting.calls and not call.checked:
+            raise MismatchError(
+                f"rank {self._rank} has check=False in {call.describe()} at {call.where}, "
+                f"but {wording.name_ranks(meeting.calls)} did not turn checks off"
+            )
+        if not cell.ranks.issuperset(call.peers):
+            absent = wording.name_ranks(set(call.peers) - cell.ranks)
+            raise _failure(call, PeerError, f"--targets leaves {absent} out of this cell")
+        for rank, (reason, counts) in cell.ended.items():
+            made = (
+                rank in meeting.calls if call.checked else counts.get(call.channel, 0) > call.number
+            )
+            if rank in call.peers and not made:
+                raise _failure(call, PeerError, reason)
+        timeout = call.options.timeout
+        if timeout is not None and perf_counter() - call.started > timeout and missing(call):
+            late = wording.name_ranks(missing(call)) if call.checked else "the others"
+            reason = f"rank {self._rank} gave up waiting for {late} after {timeout:g} s"
+            raise _failure(call, CollectiveTimeout, reason)
+
+    def finish(self, call: Call, error: BaseException | None) -> None:
+        meeting: Meeting = call.meeting
+        del meeting.cell.meetings[call.channel, call.number]
+        if error is None or (meeting.voted and not call.committed):
+            return
+        if isinstance(error, DeadlockError | MismatchError):
+            self._tell(_WITHDRAW, call, (type(error), str(error)))
+        else:
+            kind = CollectiveTimeout if isinstance(error, CollectiveTimeout) else PeerError
+            self._tell(_WITHDRAW, call, (kind, wording.why_leaving(self._rank, error)))
+
+    def stalled(self, calls: Sequence[Call]) -> None:
+        self._watch.stalled(calls)
+
+
+def _failure(call: Call, kind: type[CollectiveError], reason: str) -> CollectiveError:
+    if kind in (DeadlockError, MismatchError):
+        return kind(reason)
+    waiting = f"{call.describe()} at {call.where}"
+    error = kind(f"{reason}\n  This rank was in {waiting}")
+    error.root_cause, error.waiting = reason, waiting
+    return error
