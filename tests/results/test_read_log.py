@@ -52,6 +52,8 @@ def test_three_tools_agree_on_one_allreduce(read):
         lambda text: text.encode("utf-16-be"),
         lambda text: text.replace("\n", "\x1b[0m\ngpu-a:70:71 [0] NCCL INFO 4 coll channels\n"),
         lambda text: b"caf\xe9 job\n" + text.rstrip().encode(),
+        lambda text: text.replace(" ", "\u00a0"),
+        lambda text: text.replace("#wrong\n", "#wrong  <- my note\n"),
         lambda text: text + "\n3 jobs done\n",
     ],
 )

@@ -10,6 +10,7 @@ from collab.results.logs.text import Line, LogTable, collective_named, is_number
 
 TOOL = "nccl-tests"
 _HEADER = re.compile(r"#?\s*(size\s+count|bytes\s+N)\s+type\s.*time\s+algbw\s+busbw")
+_RESULT_COLUMN = re.compile(r"time|algbw|busbw|#wrong|error|res|i_\w+%?|timestamp")
 _ROW = re.compile(r"\d+\s+\d+(\s+[a-z]|$)")
 _DEVICE = re.compile(
     r"#?\s*Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?(?:Pid\s+\d+\s+)?on\s+(\S+)\s+device\s+\d+\s+"
@@ -77,7 +78,7 @@ class _Table:
     def __init__(self, header: Line, preamble: _Preamble) -> None:
         names = header.text.lstrip("#").replace("cputime", "time").split()
         self.has_root = "root" in names
-        self.results = names[names.index("time") :]
+        self.results = [name for name in names if _RESULT_COLUMN.fullmatch(name)]
         self.width = len(self.results) + self.results.count("timestamp")
         self.per_second = 1e3 if names[0] == "bytes" else 1e6
         self.preamble = preamble

@@ -106,6 +106,7 @@ def read_lines(path: Path) -> list[Line]:
     if len(content) > LARGEST_FILE:
         raise too_large
     text = _COLOUR_CODES.sub("", _decode(content)).replace("\ufeff", "").replace("\0", "")
+    text = re.sub(r"[\u00a0\u2000-\u200a\u202f]", " ", text)  # as copied from a web page
     raw = re.split(r"\r?\r?\n|\r", text)
     lines = []
     for number, line in enumerate(raw, 1):
