@@ -56,6 +56,8 @@ def test_models_are_drawn_and_named():
     ax = result.plot(y="seconds", model=True)
     np.testing.assert_allclose(ax.lines[0].get_ydata(), made_up.bandwidth().table["seconds"], 1e-4)
     assert list(lines(ax)) == ["fp32: 50 µs, 125 MB/s"]
+    too_few = made_up.bandwidth(sizes=(8, 64)).plot(model=True)
+    assert lines(too_few)["fp32: no fit"].get_linestyle() == "None"
     ax = result.predict([8, 100_000]).plot()
     assert ax.get_title().startswith("Model") and "not a measurement" in footnote(ax)
     assert list(lines(ax)["fp32 (model)"].get_xdata()) == [8, 100_000]

@@ -62,6 +62,8 @@ def _draw_curve(
         figures = [format_seconds(fit.latency)] * fit.shows_latency
         figures += [format_bandwidth(1 / fit.per_byte)] * fit.shows_bandwidth
         label += f": {', '.join(figures)}"
+    elif fit is not None:  # on this plot a line means a model
+        style, label = {**style, "linestyle": ""}, f"{label}: no fit"
     ax.plot(middle.index, middle, label=literal(label), markersize=5.5, **style)
     if len(slow := middle.loc[rows.loc[~rows["link_kept_up"], x].unique()]):
         hollow = {**style, "linestyle": "", "markerfacecolor": ax.get_facecolor()}
