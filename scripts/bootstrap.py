@@ -21,9 +21,6 @@ PYPI_DEVICE = "cuda13"
 STAMP = "collab-setup.json"
 STAMP_VERSION = 1
 
-# collab's own choice of launcher and options, since that is what has to work later.
-TWO_RANK_JOB = Path(__file__).with_name("try_mpi.py")
-
 
 class SetupError(Exception):
     """Set-up cannot go on; the message says what to do."""
@@ -180,8 +177,12 @@ def cupy_extra(venv: Venv) -> str:
 
 def try_mpi(venv: Venv) -> tuple[bool, str]:
     """Whether a two-rank job runs, with the library's name or the reason why not."""
-    done = subprocess.run([venv.python, TWO_RANK_JOB], capture_output=True, text=True)
-    return done.returncode == 0, (done.stderr if done.returncode else done.stdout).strip()
+    script = Path(__file__).with_name("try_mpi.py")
+    done = subprocess.run([venv.python, script], capture_output=True, text=True)
+    if done.returncode != 0:  # no fault of the MPI's, so no reason to replace it
+        raise SetupError(f"collab is installed but does not run:\n{done.stderr}")
+    outcome = json.loads(done.stdout.splitlines()[-1])
+    return outcome["works"], outcome["detail"]
 
 
 def provide_mpi(venv: Venv, choice: str, torch: str) -> str:
@@ -191,7 +192,7 @@ def provide_mpi(venv: Venv, choice: str, torch: str) -> str:
             return detail
         if choice == "machine":
             raise SetupError(f"this machine's MPI does not work:\n{detail}")
-        say(f"Found no working MPI ({detail.splitlines()[0] if detail else 'it crashed'})")
+        say("This machine has no working MPI (make setup MPI=machine shows why)")
     say("Installing the MPICH wheel")
     venv.install("--quiet", "--editable", ".[mpi]", torch)
     works, detail = try_mpi(venv)

@@ -1,34 +1,46 @@
-"""Run a two-rank job on the MPI that mpi4py loads. Print its name, or fail with the reason."""
+"""Run a two-rank job as collab would launch it, and print the outcome as JSON."""
 
-import os
-import shutil
+import json
 import subprocess
 import sys
-from pathlib import Path
+import tempfile
 
-import mpi4py
+from collab.cluster.launcher import Launcher, find_launcher
+from collab.errors import ClusterError
 
-# A launcher of another MPI starts two lone ranks, each of which would get 1.
-JOB = "from mpi4py import MPI; raise SystemExit(MPI.COMM_WORLD.allreduce(1) != 2)"
-OPEN_MPI_ON_ANY_MACHINE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+PATIENCE = 60
+# The launcher of another MPI starts two lone ranks without complaint, and each would print 1.
+JOB = "from mpi4py import MPI; print(f'<ranks={MPI.COMM_WORLD.allreduce(1)}>')"
+
+
+def run_job(launcher: Launcher) -> None:
+    # A file, because a stuck rank would hold a pipe open after its launcher had gone.
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        job = subprocess.Popen(
+            launcher.command(2, sys.executable, "-c", JOB),
+            env=launcher.environment(2, "cpu"),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        try:
+            job.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            job.terminate()  # unlike kill, this lets the launcher end its ranks
+        log.seek(0)
+        output = log.read()
+    if job.returncode != 0 or output.count("<ranks=2>") != 2:
+        raise ClusterError(f"{launcher.path} ran no two-rank job on {launcher.library}\n{output}")
 
 
 def main() -> None:
-    mpi4py.rc.initialize = False
     try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        sys.exit(str(error))
-    vendor, version = MPI.get_vendor()
-    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    command = [shutil.which("mpiexec", path=path), "-n", "2", sys.executable, "-c", JOB]
-    subprocess.run(command, env=os.environ | OPEN_MPI_ON_ANY_MACHINE, check=True, timeout=60)
-    print(vendor, ".".join(map(str, version)))
+        launcher = find_launcher()
+        run_job(launcher)
+    except (ClusterError, OSError) as error:
+        print(json.dumps({"works": False, "detail": str(error).strip()}))
+    else:
+        print(json.dumps({"works": True, "detail": str(launcher.library)}))
 
 
 if __name__ == "__main__":

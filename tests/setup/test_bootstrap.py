@@ -146,6 +146,35 @@ def test_a_half_installed_package_is_forgotten(venv):
     assert (venv.version_of("whole"), venv.version_of("half")) == ("1.0", None)
 
 
+@pytest.fixture
+def our_venv():
+    """The environment that runs these tests, which is only asked and never changed."""
+    venv = bootstrap.Venv(ROOT)
+    venv.python = Path(sys.executable)
+    venv.install = lambda *arguments: pytest.fail(f"would install {arguments}")
+    return venv
+
+
+def test_a_working_mpi_is_kept(our_venv):
+    assert re.fullmatch(r"[\w ]+ [\d.]+", bootstrap.provide_mpi(our_venv, "auto", "torch"))
+
+
+def test_an_mpi_that_does_not_load_is_reported(our_venv, monkeypatch):
+    monkeypatch.setenv("MPI4PY_LIBMPI", "/nowhere/libmpi.so")
+    with pytest.raises(bootstrap.SetupError, match=r"(?s)does not work.*/nowhere/libmpi\.so"):
+        bootstrap.provide_mpi(our_venv, "machine", "torch")
+
+
+def test_a_launcher_of_lone_ranks_is_not_a_working_mpi(our_venv, tmp_path, monkeypatch):
+    launcher = tmp_path / "mpiexec"
+    launcher.write_text('#!/bin/sh\nshift $(($# - 3)); "$@"; "$@"\n')
+    launcher.chmod(0o755)
+    monkeypatch.setenv("COLLAB_MPIEXEC", str(launcher))
+    works, detail = bootstrap.try_mpi(our_venv)
+    assert not works
+    assert detail.count("<ranks=1>") == 2
+
+
 def test_a_folder_that_is_no_environment_is_not_cleared(root):
     (root / ".venv").mkdir()
     (root / ".venv/notes.txt").write_text("mine")
