@@ -45,7 +45,11 @@ class RankError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of the notebook's own stack, which explains nothing.
-        return f"RankError: {self}".splitlines()
+        return f"{type(self).__name__}: {self}".splitlines()
+
+
+class ClusterLost(RankError, ClusterError):
+    """An engine has died or is stuck beyond rescue. `cluster.restart()` brings new ones."""
 
 
 class LinkWarning(UserWarning):

@@ -1,9 +1,13 @@
 """The hardware of this process: its cores, and its GPU with its streams and pinned memory."""
 
+import contextlib
 import ctypes
 import os
+import platform
+import re
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -26,6 +30,13 @@ def usable_cores() -> int:
     """Physical cores, or fewer if this process may not use them all."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
 def gpu_count() -> int:

@@ -5,11 +5,9 @@ import os
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Iterable
 from functools import cache
 from types import TracebackType
-from typing import Any
 
 from mpi4py import MPI
 
@@ -67,7 +65,7 @@ class Job:
                 f"the {noun} ended with an async call that was never waited for; call .wait() on "
                 "the handle of:\n  " + "\n  ".join(forgotten)
             )
-        reason = error and wording.why_leaving(self.rank, error, _line_of(error))
+        reason = error and wording.why_leaving(self.rank, error, places.of_error(error))
         leaving = CollectiveError()
         leaving.root_cause = reason or f"rank {self.rank} stopped waiting for this call"
         progress.settle(leaving)
@@ -123,14 +121,6 @@ def _require_matching_launcher(size: int) -> None:
             f"the launcher started {started} processes, but each is rank 0 of 1: it does not "
             f"belong to the library that mpi4py loaded ({MPI.get_vendor()[0]}). Run collab doctor."
         )
-
-
-def _line_of(error: BaseException) -> str:
-    frames: list[Any] = list(traceback.walk_tb(error.__traceback__))
-    for frame, line in reversed(frames):
-        if places.is_users(frame.f_code.co_filename):
-            return places.place(frame.f_code.co_filename, line, frame.f_code.co_name)
-    return ""
 
 
 @cache

@@ -4,6 +4,8 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
@@ -52,6 +54,18 @@ def first_frame_outside(frame: FrameType) -> FrameType:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_COMMUNICATION):
         frame = frame.f_back
     return frame
+
+
+def innermost_of_user(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The place of the first of these (frame, line) pairs that is in the user's code, if any."""
+    for frame, line in frames:
+        if is_users(frame.f_code.co_filename):
+            return place(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return ""
+
+
+def of_error(error: BaseException) -> str:
+    return innermost_of_user(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def where() -> str:

@@ -1,9 +1,9 @@
 """The words of the messages that explain a failed call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from collab.communication.calls import FIELDS, Call, Channel, Signature
+from collab.communication.calls import FIELDS, Call, Channel, Signature, T
 from collab.errors import MismatchError
 
 
@@ -29,6 +29,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank])
     words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(words)}"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Items with equal keys together, in the order of their first appearance."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -1,0 +1,6 @@
+"""Starting MPI engines and running code on them. Only this package knows ipyparallel."""
+
+from collab.cluster.cluster import Cluster, start
+from collab.cluster.shipping import Ref
+
+__all__ = ["Cluster", "Ref", "start"]

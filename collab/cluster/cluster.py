@@ -1,0 +1,220 @@
+"""The notebook's handle on its ranks."""
+
+import atexit
+import contextlib
+import datetime
+import operator
+import platform
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, Self
+
+from IPython.core.getipython import get_ipython
+
+from collab.cluster import services, shipping
+from collab.cluster.client import Client
+from collab.cluster.engines import Engines
+from collab.cluster.magics import Magics
+from collab.cluster.requests import RESTART_HINT, Listener, Request, deferred_interrupts
+from collab.cluster.shipping import Ref
+from collab.communication import devices
+from collab.communication.log import Event
+from collab.errors import ClusterError, ClusterLost, RankError
+
+if TYPE_CHECKING:
+    from collab.results import Result
+
+_PACKAGES = ("collective-lab", "mpi4py", "numpy", "numba", "torch", "cupy-cuda12x", "cupy-cuda13x")
+_current: "Cluster | None" = None
+
+
+def start(n: int | None = None, device: str = "auto", replace: bool = False) -> "Cluster":
+    """Start `n` MPI engines on this host, and make `%%px` run cells on them.
+
+    `device` is `auto`, `cpu` or `cuda`. By default `n` is the number of GPUs if there are
+    several, and else 4. Calling this again gives the same cluster if it matches; a different one
+    needs `replace=True`.
+    """
+    global _current
+    device = devices.resolve(device)
+    if n is None:
+        gpus = devices.gpu_count() if device == "cuda" else 0
+        n = gpus if gpus > 1 else 4
+    if isinstance(n, bool) or not hasattr(n, "__index__") or n < 1:
+        raise ValueError(f"n must be a whole number of ranks from 1 up, not {n!r}")
+    running = _current
+    if running is not None and running._trouble() is None:
+        if (running.size, running.device) == (n, device):
+            running._activate()
+            return running
+        if not replace:
+            raise ClusterError(
+                f"a cluster of {running.size} ranks on {running.device} is running already: pass "
+                f"replace=True to stop it, losing its variables, and start {n} on {device}"
+            )
+    if running is not None:
+        running.stop()
+    return Cluster(operator.index(n), device)
+
+
+class Cluster:
+    """Engines that are the ranks of one MPI job. Made by `collab.start`."""
+
+    def __init__(self, n: int, device: str) -> None:
+        self.size, self.device = n, device
+        self.listeners: list[Listener] = []  # called with (rank, item) for what ranks post
+        self._engines: Engines | None = None
+        self._interrupted: Request | None = None
+        self._magics: Magics | None = None
+        self.restart()
+
+    def run(self, fn: Callable[..., Any] | Ref, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call `fn(comm, *args, **kwargs)` on every rank, and return the results in rank order."""
+        if not (callable(fn) or isinstance(fn, Ref)):
+            raise TypeError(f"run needs a function that takes comm, not {type(fn).__name__}")
+        try:
+            data, cells = shipping.pack((fn, args, kwargs))
+        except Exception as error:
+            raise TypeError(f"this cannot be sent to the ranks: {error}") from error
+        paths = [path for path in sys.path if path and isinstance(path, str)]
+        request = self._submit(
+            lambda: self.client.everyone().apply_async(services.call, data, cells, paths)
+        )
+        results = self._follow(request)
+        try:
+            return [shipping.unpack(*result) for result in results]
+        except Exception as error:
+            raise RankError(f"a result cannot be rebuilt in the notebook: {error!r}") from error
+
+    def push(self, /, **names: Any) -> None:
+        """Give every rank its own writable copy of these values."""
+        self.run(services.assign, names)
+
+    def pull(self, name: str) -> list[Any]:
+        """Every rank's value of a variable, in rank order. GPU arrays arrive in host memory."""
+        return self.run(services.fetch, _checked_name(name))
+
+    def ref(self, name: str) -> Ref:
+        """A handle to something defined in `%%px`, to pass wherever the thing itself would go."""
+        self.run(services.require, _checked_name(name))
+        return Ref(name)
+
+    def trace(self) -> "Result":
+        """The communication logs of all ranks, as one table."""
+        import pandas as pd
+
+        from collab.results import Result
+
+        logs = self.run(services.read_log)
+        rows = [
+            {"rank": rank, **event} for rank, (events, _) in enumerate(logs) for event in events
+        ]
+        meta = {"kind": "trace", "environment": self.environment}
+        meta["dropped"] = [dropped for _, dropped in logs]
+        return Result(pd.DataFrame(rows, columns=["rank", *Event._fields]), meta)
+
+    @property
+    def client(self) -> Client:
+        """The ipyparallel client."""
+        return self._live_engines().client
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The hardware, software and settings that a measurement on these ranks depends on."""
+        ranks = self._live_engines().ranks
+        versions = {"python": platform.python_version()}
+        for package in _PACKAGES:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        return {
+            "world_size": self.size,
+            "hosts": len({who["host"] for who in ranks}),
+            "device": self.device,
+            **{key: ranks[0][key] for key in ("cpu", "cores", "gpu", "shared_gpu", "mpi")},
+            "threads_per_rank": ranks[0]["threads"],
+            "oversubscribed": any(who["oversubscribed"] for who in ranks),
+            "affinity": [who["affinity"] for who in ranks],
+            "versions": versions,
+            "date": datetime.date.today().isoformat(),
+        }
+
+    def restart(self) -> None:
+        """Replace the engines, whatever state they are in. Their variables are lost."""
+        global _current
+        if _current is not None and _current is not self:
+            raise ClusterError("another cluster has taken this one's place: use that, or stop it")
+        self.stop()
+        self._engines, self._magics = Engines(self.size, self.device), None
+        _current = self
+        atexit.register(self.stop)
+        self._activate()
+
+    def stop(self) -> None:
+        """End the engines and the controller. Stopping twice is harmless."""
+        global _current
+        engines, self._engines, self._interrupted = self._engines, None, None
+        if _current is self:
+            _current = None
+        atexit.unregister(self.stop)
+        if engines is not None:
+            engines.stop()
+
+    def _activate(self) -> None:
+        if (shell := get_ipython()) is not None:
+            self._magics = self._magics or Magics(shell, self)
+            shell.register_magics(self._magics)
+
+    def _trouble(self) -> ClusterError | None:
+        if self._engines is None:
+            return ClusterError("the cluster has been stopped: collab.start() starts another")
+        if death := self._engines.death():
+            return ClusterLost(f"{death}\n\n{RESTART_HINT}")
+        if self._interrupted and (stuck := self._interrupted.stuck()):
+            return ClusterLost(stuck)
+        return None
+
+    def _live_engines(self) -> Engines:
+        if trouble := self._trouble():
+            raise trouble
+        assert self._engines is not None
+        return self._engines
+
+    def _submit(self, send: Callable[[], Any]) -> Request:
+        engines = self._live_engines()
+        with deferred_interrupts() as caught:  # a cell must reach all its ranks or none
+            request = Request(engines, send())
+        if caught:
+            self._interrupted = request
+            raise request.interrupt()
+        return request
+
+    def _follow(self, request: Request, **options: Any) -> list[Any]:
+        try:
+            return request.follow(self.listeners, **options)
+        finally:
+            self._interrupted = request if request.running() else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("the cluster object lives in the notebook; on the ranks, use comm")
+
+    def __repr__(self) -> str:
+        if self._trouble() is not None:
+            return f"<Cluster of {self.size} ranks: not running>"
+        about = self.environment
+        place = about["gpu"] or f"{about['cores']} CPU core{'s' if about['cores'] > 1 else ''}"
+        notes = [note for note in ("oversubscribed", "shared_gpu") if about[note]]
+        details = ", ".join([about["mpi"], *notes]).replace("shared_gpu", "shared GPU")
+        return f"<Cluster of {self.size} ranks on {place} ({details})>"
+
+
+def _checked_name(name: str) -> str:
+    if not (isinstance(name, str) and all(part.isidentifier() for part in name.split("."))):
+        raise TypeError(f"give the variable's name as a string, such as 'x', not {name!r:.60}")
+    return name

@@ -1,0 +1,144 @@
+"""One request to the engines, followed from the notebook until it has ended one way or another."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ipyparallel.error import RemoteError
+
+from collab.cluster import reports, shipping
+from collab.cluster.engines import Engines
+from collab.cluster.outputs import Outputs
+from collab.communication.checks.wording import name_ranks
+from collab.errors import ClusterLost, RankError
+
+RESTART_HINT = "cluster.restart() starts new engines; the variables on the ranks are lost."
+Listener = Callable[[int, Any], None]
+_TICK = 0.05
+_TIME_TO_STOP = 1.5
+
+
+class Request:
+    def __init__(self, engines: Engines, pending: Any) -> None:
+        self._engines, self._client = engines, engines.client
+        self.pending = pending  # ipyparallel's AsyncResult
+        self._cell = self._client.cell
+        ids = [pending._targets] if isinstance(pending._targets, int) else pending._targets
+        self._ids = {self._client.rank_of[engine]: engine for engine in ids}
+        self._futures = dict(sorted(zip(self._ids, pending._children, strict=True)))
+        self._captured = {rank: future.output.metadata for rank, future in self._futures.items()}
+        self._places: dict[int, Any] = {}
+
+    def follow(
+        self,
+        listeners: Sequence[Listener] = (),
+        live: bool = True,
+        groupby: str = "type",
+        progress_after: float = -1,
+        interrupt_with: int | str = "SIGINT",
+    ) -> list[Any]:
+        """The ranks' results, with their output shown. Raises one error for all that failed."""
+        outputs, began = Outputs(self._captured, live, groupby), time.monotonic()
+        try:
+            while not self.pending.wait(_TICK):
+                if death := self._engines.death():
+                    raise ClusterLost(f"{death}\n\n{RESTART_HINT}")
+                self._deliver(listeners)
+                outputs.update(self._note(0 <= progress_after <= time.monotonic() - began))
+            self.pending.wait_for_output(1)
+            self._deliver(listeners)
+        except KeyboardInterrupt:
+            if interrupt_with not in ("SIGINT", signal.SIGINT):
+                self._client.send_signal(interrupt_with, list(self._ids.values()), block=False)
+                raise
+            raise self.interrupt() from None
+        except Exception:
+            if not self._engines.death():  # a listener failed: do not leave the ranks running
+                self.interrupt()
+            raise
+        finally:
+            outputs.finish()
+        if failures := self._failures():
+            raise reports.explain(failures, shipping.namespace())
+        return [future.result() for future in self._futures.values()]
+
+    def running(self) -> list[int]:
+        return [rank for rank, future in self._futures.items() if not future.done()]
+
+    def _failures(self) -> list[reports.Report]:
+        found = []
+        for rank, future in self._futures.items():
+            result = future.result() if future.done() else None
+            if isinstance(result, RemoteError) and "collab" in result.engine_info:
+                found.append(result.engine_info["collab"])
+            elif isinstance(result, Exception):
+                raise RankError(f"rank {rank} did not run this: {result}", (rank,), result)
+        return found
+
+    def _note(self, with_progress: bool) -> str:
+        running = self.running()
+        causes = [report for report in self._failures() if not report["released"]]
+        if not running or not (causes or with_progress):
+            return ""
+        note = f"Still running: {name_ranks(running)}."
+        return f"{reports.headline(causes[0])}\n{note} Interrupt to stop." if causes else note
+
+    def _deliver(self, listeners: Sequence[Listener]) -> None:
+        for rank, captured in self._captured.items():
+            for key in sorted(key for key in list(captured["data"]) if key.startswith("collab-")):
+                item = shipping.unpack(*captured["data"].pop(key))
+                for listener in list(listeners):
+                    listener(rank, item)
+
+    def interrupt(self) -> KeyboardInterrupt:
+        """Stop the ranks, and describe where they were."""
+        with deferred_interrupts():
+            replies = {
+                rank: self._client.interrupt(self._cell, self._ids[rank]) for rank in self.running()
+            }
+            deadline = time.monotonic() + _TIME_TO_STOP
+            self.pending.wait(_TIME_TO_STOP)
+            self.pending.wait_for_output(max(min(deadline - time.monotonic(), 0.2), 0))
+            for rank, reply in replies.items():
+                place = reply.result()["content"]["place"] if reply.done() else None
+                self._places[rank] = place or "outside your code"
+        failures = self._failures()
+        places = self._places | {r["rank"]: r["place"] for r in failures if r["place"]}
+        sections = [f"the ranks were interrupted at:\n{reports.per_rank(places)}" if places else ""]
+        if earlier := [
+            r for r in failures if not r["released"] and r["kind"] != "KeyboardInterrupt"
+        ]:
+            sections.append(f"Before that, {reports.explain(earlier, shipping.namespace())}")
+        sections.append(self.stuck() or "The engines and their variables are intact.")
+        message = "\n\n".join(filter(None, sections))
+        error = KeyboardInterrupt(message)
+        error._render_traceback_ = lambda: f"KeyboardInterrupt: {message}".splitlines()  # type: ignore[attr-defined]
+        return error
+
+    def stuck(self) -> str | None:
+        """What to tell the user if some rank has not obeyed the interrupt."""
+        if not (stuck := [rank for rank in self.running() if rank in self._places]):
+            return None
+        return (
+            f"The interrupt did not stop {name_ranks(stuck)}:\n"
+            f"{reports.per_rank({rank: self._places[rank] for rank in stuck})}\n"
+            "A raw blocking mpi4py call cannot be rescued, and a long computation in compiled code "
+            f"has to finish first. {RESTART_HINT}"
+        )
+
+
+@contextlib.contextmanager
+def deferred_interrupts() -> Iterator[list[int]]:
+    """Note interrupts in the list instead of raising them."""
+    caught: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield caught
+        return
+    before = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield caught
+    finally:
+        signal.signal(signal.SIGINT, before)

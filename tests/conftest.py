@@ -1,0 +1,98 @@
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+from importlib.util import find_spec
+
+import psutil
+import pytest
+
+import collab
+
+
+def has_gpu():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    from collab.communication.devices import gpu_count
+
+    return gpu_count() > 0 and find_spec("cupy") is not None
+
+
+def pytest_collection_modifyitems(items):
+    # Only one cluster runs at a time, so tests that need the same one run together.
+    items.sort(key=lambda item: bool(item.get_closest_marker("gpu")))
+    if not has_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _the_expected_mpi_and_no_process_left():
+    if expected := os.environ.get("COLLAB_EXPECT_MPI"):
+        from collab.cluster.launcher import find_library
+
+        assert find_library().vendor == expected
+    yield
+    if "collab.cluster" in sys.modules and (running := collab.cluster.cluster._current):
+        running.stop()
+    left = [child.cmdline() for child in psutil.Process().children(recursive=True)]
+    assert not [command for command in left if command and "resource_tracker" not in command[-1]]
+
+
+@pytest.fixture
+def cluster():
+    """Four ranks on the CPU, kept from test to test."""
+    return collab.start(4, "cpu", replace=True)
+
+
+@pytest.fixture
+def gpu_cluster():
+    return collab.start(2, "cuda", replace=True)
+
+
+@pytest.fixture
+def on_ranks(cluster):
+    """Run `fn(comm, ...)` on a communicator of the first `n` ranks."""
+
+    def on_first(comm, n, fn, args, kwargs):
+        group = comm if n == comm.size else comm.subgroup(range(n))
+        return None if group is None else fn(group, *args, **kwargs)
+
+    return lambda n, fn, /, *args, **kwargs: cluster.run(on_first, n, fn, args, kwargs)[:n]
+
+
+@pytest.fixture
+def run_job():
+    """Run a command to its end, and end its descendants too if it overstays."""
+
+    def run(command, timeout=90, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with psutil.Popen(command, stdin=subprocess.DEVNULL, **pipes, **options) as job:
+            try:
+                stdout, stderr = job.communicate(timeout=timeout)
+            except BaseException:
+                for process in [*job.children(recursive=True), job]:
+                    process.kill()
+                raise
+        return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
+
+    return run
+
+
+@pytest.fixture
+def mpiexec(tmp_path, run_job):
+    """Run a script as a plain MPI job, and return the CompletedProcess."""
+    from collab.cluster.launcher import find_launcher
+
+    def run(n, script):
+        path = tmp_path / "job.py"
+        path.write_text(textwrap.dedent(script))
+        launcher = find_launcher()
+        command = launcher.command(n, sys.executable, str(path))
+        return run_job(command, env=launcher.environment(n, "cpu"))
+
+    return run
