@@ -89,7 +89,7 @@ class ArrayScheme(Scheme):
         # Non-finite values are an expected case, and are reported once, through the output.
         with np.errstate(over="ignore", invalid="ignore"):
             mean, state = self.step(to_float32(flat, x.dtype), self._state, seed, signature)
-        with self.job.phase("decode"):
+        with self.job.phase("store"):
             finite = all_finite(mean)
             if not finite:
                 mean = self.job.xp.full_like(mean, np.nan)

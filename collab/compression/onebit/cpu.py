@@ -93,6 +93,16 @@ def encode(
     _publish(total, scales, message, settings)
 
 
+@helper
+def _average(received: Any, shares: Any, at: int) -> Any:
+    ranks, row_bytes = received.shape
+    values = simd.unpack(simd.read_byte(received, at >> 3), shares[0])
+    for rank in range(1, ranks):
+        signs = simd.read_byte(received, rank * row_bytes + (at >> 3))
+        values = simd.add(values, simd.unpack(signs, shares[rank]))
+    return values
+
+
 @kernel
 def serve(
     received: Any,
@@ -113,16 +123,16 @@ def serve(
             shares[rank] = simd.read_scale(received, offset) / np.float32(ranks)
         start, stop = _block(settings, 0, block)
         scale, sums = old_scales[0, block], simd.no_sums()
-        for at in range(start, stop, 8):
-            values = simd.unpack(simd.read_byte(received, at >> 3), shares[0])
-            for rank in range(1, ranks):
-                signs = simd.read_byte(received, rank * row_bytes + (at >> 3))
-                values = simd.add(values, simd.unpack(signs, shares[rank]))
-            values = _compensate(values, old, at, scale, 8)
-            if stop - at < 8:
-                values = simd.first(values, stop - at)
+        whole = stop - (stop - start) % 8
+        for at in range(start, whole, 8):
+            values = _compensate(_average(received, shares, at), old, at, scale, 8)
             simd.store(new, at, values, stream)
             simd.write_byte(reply, at >> 3, simd.pack(values))
+            sums = _accumulate(sums, values, rms)
+        if whole < stop:
+            values = _compensate(_average(received, shares, whole), old, whole, scale, stop - whole)
+            simd.store(new, whole, values, False)
+            simd.write_byte(reply, whole >> 3, simd.pack(values))
             sums = _accumulate(sums, values, rms)
         scales[0, block] = _scale(simd.total(sums), stop - start, rms)
         total += simd.total(sums)

@@ -77,10 +77,13 @@ def _positive(b: Any, values: Any) -> Any:
     return b.fcmp_ordered(">=", values, _FLOATS(None))  # true for -0.0 too
 
 
-def _bits_of(b: Any, signs: Any) -> Any:
-    masks = _INTS([128 >> lane for lane in range(8)])
-    picked = b.and_(_splat(b, b.zext(signs, ir.IntType(32))), masks)
-    return b.icmp_unsigned("==", picked, masks)
+def _sign_bits(b: Any, signs: Any) -> Any:
+    """For each zero in a byte, the sign bit of a float32. A table is the quickest way there."""
+    table = b.module.globals.get("sign_bits")
+    if table is None:
+        rows = [[0 if byte & 128 >> lane else -(2**31) for lane in range(8)] for byte in range(256)]
+        table = cgutils.global_constant(b, "sign_bits", ir.ArrayType(_INTS, 256)(rows))
+    return b.load(b.gep(table, [ir.IntType(32)(0), b.zext(signs, ir.IntType(32))]))
 
 
 def _from_float16(b: Any, halves: Any) -> Any:
@@ -134,9 +137,8 @@ def store_decoded(
 ) -> None:
     """Write `count` copies of a number given as its bits, negated where `signs` has a zero."""
     width = array.dtype.bitwidth
-    plus = _splat(b, b.trunc(pattern, ir.IntType(width)))
-    minus = b.xor(plus, plus.type(-(1 << (width - 1))))
-    _store(b, array, index, b.select(_bits_of(b, signs), plus, minus), count, stream)
+    values = b.xor(_splat(b, pattern), b.lshr(_sign_bits(b, signs), _INTS(32 - width)))
+    _store(b, array, index, b.trunc(values, ir.VectorType(ir.IntType(width), 8)), count, stream)
 
 
 @_operation(types.none)
@@ -154,7 +156,7 @@ def pack(b: Any, values: Any) -> Any:
 
 @_operation(floats, types.uint8, types.float32)
 def unpack(b: Any, signs: Any, scale: Any) -> Any:
-    return b.select(_bits_of(b, signs), _splat(b, scale), _splat(b, b.fneg(scale)))
+    return b.bitcast(b.xor(b.bitcast(_splat(b, scale), _INTS), _sign_bits(b, signs)), _FLOATS)
 
 
 @_operation(floats, floats, types.float32)
