@@ -1,8 +1,11 @@
 """The life of one call: agree, move the data, wait for the link, and keep the books."""
 
 from collections.abc import Hashable
+from numbers import Real
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from collab.communication import devices, places, traffic, transfers
 from collab.communication.calls import MOVING, WAITING, Call, Steps
@@ -33,6 +36,8 @@ class Operation:
         family, like = group.family, plan.like
         options = family.options
         group.require_usable()
+        if details is not None:
+            _require_plain(details)
         self._group, self._other = group, root if peer is None else peer
         self._late = plan if isinstance(plan, LatePlan) else None
         self._plan: Plan = plan  # type: ignore[assignment]  # a late one is built before its use
@@ -219,3 +224,12 @@ class Operation:
 def _until_done(mark: Any) -> Steps[None]:
     while not mark.done:
         yield MOVING
+
+
+def _require_plain(value: object) -> None:
+    """Anything else might not compare equal to its own copy on another rank."""
+    if isinstance(value, tuple):
+        for item in value:
+            _require_plain(item)
+    elif not (value is None or isinstance(value, str | bytes | Real | np.dtype)):
+        raise TypeError(f"signature must be text, a number or a tuple of those, not {value!r:.60}")

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+import collab
+from collab.communication import devices
+
+TRANSPORTS = pytest.mark.parametrize("transport", ["nccl", "mpi"])
+
+
+def test_ranks_share_a_gpu_only_if_host_and_device_are_the_same():
+    assert devices.any_shared([("a", "GPU-1"), ("a", "GPU-1")])
+    assert not devices.any_shared([("a", "GPU-1"), ("b", "GPU-1"), ("a", "GPU-2")])
+    assert not devices.any_shared([("a", None), ("a", None)])
+
+
+def test_the_nccl_id_arrives_unchanged(on_ranks):
+    unique_id = bytes(range(128, 256))[:-3] + b"\0\1\0"
+
+    def check(comm):
+        from collab.communication.transports.nccl import share_id
+
+        received = []
+
+        def exchange(*args):
+            received.append((yield from share_id(comm._group.host, *args)))
+
+        list(exchange(unique_id if comm.rank == 0 else None))
+        list(exchange(unique_id[::-1] if comm.rank == 1 else None, 1 - comm.rank))
+        return received
+
+    assert on_ranks(2, check) == [[unique_id, unique_id[::-1]]] * 2
+
+
+@pytest.mark.gpu
+@TRANSPORTS
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_call_waits_for_the_stream_that_fills_its_input(gpu_cluster, transport, async_op):
+    def check(comm):
+        import cupy
+        import torch
+
+        def total(x):
+            result = comm.allreduce(x, async_op=async_op)
+            return float((result.wait() if async_op else result).min())
+
+        with comm.using(transport):
+            total(cupy.ones(1))
+            with torch.cuda.stream(torch.cuda.Stream(comm.device)):
+                x = torch.zeros(1 << 20, device=comm.device)
+                torch.cuda._sleep(200_000_000)
+                from_torch = total(x.fill_(1))
+            with cupy.cuda.Stream(non_blocking=True):
+                x = cupy.zeros(1 << 26, "float32")
+                for _ in range(200):
+                    x += 1
+                return from_torch, total(x[:1000])
+
+    assert gpu_cluster.run(check) == [(2, 400)] * 2
+
+
+@pytest.mark.gpu
+def test_the_log_names_the_path(gpu_cluster):
+    def check(comm):
+        comm.log.clear()
+        comm.log.start("allreduce")
+        for transport in ("auto", "mpi", "nccl"):
+            with comm.using(transport):
+                comm.allreduce(comm.xp.arange(10))
+        comm.log.stop()
+        with pytest.raises(ValueError, match="only arrays on a GPU"), comm.using("nccl"):
+            comm.allreduce(np.ones(2))
+        return [event.transport for event in comm.log.events]
+
+    staged, shared = "mpi (host-staged)", gpu_cluster.environment["shared_gpu"]
+    expected = [staged, staged, "nccl (shared GPU)"] if shared else ["nccl", staged, "nccl"]
+    assert gpu_cluster.run(check) == [expected] * 2
+
+
+@pytest.mark.gpu
+@TRANSPORTS
+@pytest.mark.parametrize("check", [True, False])
+def test_the_next_call_works_after_a_rank_raised(gpu_cluster, transport, check):
+    def work(comm, fail):
+        with comm.using(transport, check=check):
+            comm.allreduce(comm.xp.ones(5))
+            if fail and comm.rank == 1:
+                raise KeyError("boom")
+            return comm.allreduce(comm.xp.full(5, 1.0 + fail))
+
+    with pytest.raises(collab.RankError, match="boom"):
+        gpu_cluster.run(work, True)
+    assert [x.tolist() for x in gpu_cluster.run(work, False)] == [[2] * 5] * 2
