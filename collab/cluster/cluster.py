@@ -23,7 +23,7 @@ from collab.communication.log import Event
 from collab.errors import ClusterError, ClusterLost, RankError
 
 if TYPE_CHECKING:
-    from collab.results import Result
+    from collab.results.trace import TraceResult
 
 _PACKAGES = ("collective-lab", "mpi4py", "numpy", "numba", "torch", "cupy-cuda12x", "cupy-cuda13x")
 _current: "Cluster | None" = None
@@ -100,19 +100,13 @@ class Cluster:
         self.run(services.require, _checked_name(name))
         return Ref(name)
 
-    def trace(self) -> "Result":
+    def trace(self) -> "TraceResult":
         """The communication logs of all ranks, as one table."""
-        import pandas as pd
-
-        from collab.results import Result
+        from collab.results.trace.collect import from_logs
 
         logs = self.run(services.read_log)
-        rows = [
-            {"rank": rank, **event} for rank, (events, _) in enumerate(logs) for event in events
-        ]
-        meta = {"kind": "trace", "environment": self.environment}
-        meta["dropped"] = [dropped for _, dropped in logs]
-        return Result(pd.DataFrame(rows, columns=["rank", *Event._fields]), meta)
+        hosts = [who["host"] for who in self._live_engines().ranks]
+        return from_logs(logs, Event._fields, hosts, self.environment)
 
     @property
     def client(self) -> Client:

@@ -72,8 +72,8 @@ def require(comm: Communicator, name: str) -> None:
     shipping.look_up(name)
 
 
-def read_log(comm: Communicator) -> tuple[list[dict[str, Any]], int]:
-    return [event._asdict() for event in comm.log.events], comm.log.dropped
+def read_log(comm: Communicator) -> tuple[list[tuple[Any, ...]], int]:
+    return [tuple(event) for event in comm.log.events], comm.log.dropped
 
 
 def post(item: Any) -> None:

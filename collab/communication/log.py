@@ -1,10 +1,12 @@
 """The communication log of one rank."""
 
+import math
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from collab.communication import devices, places
@@ -19,7 +21,9 @@ OPERATIONS = frozenset(
     )
 )
 _NO_SPAN = nullcontext()
-_CLOCK_OFFSET = time.time() - time.perf_counter()
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+# Losing the core between the two readings can only make their difference too small.
+_CLOCK_OFFSET = max(time.time() - time.perf_counter() for _ in range(5))
 
 
 class Event(NamedTuple):
@@ -29,7 +33,8 @@ class Event(NamedTuple):
     label: str  # a span's name; for a call, that of the span around it
     start: float  # seconds since 1970
     seconds: float  # from the call until the data has arrived, for async calls too
-    waited: float = 0.0  # the part of that spent waiting for the last rank to make the call
+    queued: float = 0.0  # the first part of that, spent behind this rank's own earlier work
+    waited: float = 0.0  # the next, spent waiting for the last rank; NaN if checks were off
     bytes: int = 0  # the larger of the send and receive buffers, as in nccl-tests
     bytes_sent: int = 0
     sends: tuple[tuple[int, int], ...] = ()  # (destination, bytes)
@@ -43,16 +48,22 @@ class Event(NamedTuple):
     caller: str = ""
 
 
+@dataclass(slots=True)
+class _Entry:
+    event: Event
+    gpu_marks: Any  # CUDA events around the work, until their times have been read
+
+
 class Log:
     """Keeps the latest `capacity` events, and counts the older ones in `dropped`."""
 
     def __init__(self, device: str, capacity: int = 100_000) -> None:
         self.ops: frozenset[str] = frozenset()
         self.dropped = 0
-        self._on_gpu = device != "cpu"
+        self._device = device
         self._verbose = self._callers = False
         self._labels = [""]
-        self._entries: deque[tuple[Event, Any]] = deque(maxlen=capacity)
+        self._entries: deque[_Entry] = deque(maxlen=capacity)
 
     def start(
         self,
@@ -62,10 +73,14 @@ class Log:
         *,
         capacity: int | None = None,
     ) -> None:
-        """Record all operations, or also these. `verbose` prints each on its group's rank 0."""
+        """Record all operations, or these as well as any that are being recorded.
+
+        `verbose` prints a line for each: a collective on its group's rank 0, a message at both
+        ends. `callers` records the name of the calling function.
+        """
         names = _names(ops)
         if capacity is not None:
-            if not isinstance(capacity, int) or capacity < 1:
+            if isinstance(capacity, bool) or not isinstance(capacity, int) or capacity < 1:
                 raise ValueError(f"capacity must be a whole number from 1 up, not {capacity!r}")
             self.dropped += max(len(self._entries) - capacity, 0)
             self._entries = deque(self._entries, maxlen=capacity)
@@ -77,13 +92,32 @@ class Log:
         self.ops -= _names(ops)
 
     def clear(self) -> None:
+        """Forget what has been recorded. The log stays on or off."""
         self._entries.clear()
         self.dropped = 0
 
     @property
     def events(self) -> tuple[Event, ...]:
         """In order of completion. Reading them is what waits for the GPU; recording never does."""
-        return tuple(_timed_on_gpu(*entry) for entry in list(self._entries))
+        entries = list(self._entries)
+        if unread := [entry for entry in entries if entry.gpu_marks]:
+            self._read_gpu_times(unread)
+        return tuple(entry.event for entry in entries)
+
+    def _read_gpu_times(self, entries: list[_Entry]) -> None:
+        cuda = devices.cupy().cuda
+        with cuda.Device(devices.index_of(self._device)):
+            for entry in entries:
+                entry.gpu_marks[1].synchronize()
+            # CUDA gives only the time between two events, so one more ties them to the clock.
+            anchor = devices.mark(cuda.Stream(non_blocking=True), timing=True)
+            anchor.synchronize()
+            now = time.perf_counter() + _CLOCK_OFFSET
+            for entry in entries:
+                first, last = entry.gpu_marks
+                began = now - cuda.get_elapsed_time(first, anchor) / 1e3
+                seconds = cuda.get_elapsed_time(first, last) / 1e3
+                entry.event, entry.gpu_marks = as_on_gpu(entry.event, began, seconds), None
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Mark a stretch of computation, to be shown beside the calls on the timeline."""
@@ -104,24 +138,28 @@ class Log:
                 self.record(event, None if first is None else (first, self._mark()))
 
     def _mark(self) -> Any:
-        if not self._on_gpu:
+        if self._device == "cpu":
             return None
-        library = "torch" if "torch" in sys.modules else "cupy"
+        torch = sys.modules.get("torch")
+        library = "torch" if torch and torch.cuda.is_initialized() else "cupy"
         return devices.mark(devices.current_stream(library), timing=True)
 
     def context(self) -> tuple[str, str]:
         """The label and the caller's name, which have to be taken when a call is made."""
         if not self._callers:
             return self._labels[-1], ""
-        name = places.first_frame_outside(sys._getframe()).f_code.co_qualname
+        frame = places.first_frame_outside(sys._getframe())
+        while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
+            frame = frame.f_back
+        name = frame.f_code.co_qualname
         return self._labels[-1], "<cell>" if name == "<module>" else name.rpartition("<locals>.")[2]
 
     def record(self, event: Event, gpu_marks: Any = None, speaks: bool = False) -> None:
         """`event.start` is a perf_counter time; `gpu_marks` are CUDA events around the work."""
         self.dropped += len(self._entries) == self._entries.maxlen
-        self._entries.append((event._replace(start=event.start + _CLOCK_OFFSET), gpu_marks))
+        self._entries.append(_Entry(event._replace(start=event.start + _CLOCK_OFFSET), gpu_marks))
         if self._verbose and speaks:
-            print(_line(event, gpu_marks is None or gpu_marks[1].done))
+            print(_line(event, _latency_if_known(event, gpu_marks)))
 
     def __repr__(self) -> str:
         dropped = f", {self.dropped} older ones dropped" if self.dropped else ""
@@ -131,7 +169,7 @@ class Log:
 def _names(ops: str | Iterable[str] | None) -> frozenset[str]:
     if ops is None:
         return OPERATIONS
-    names = {ops} if isinstance(ops, str) else set(ops)
+    names = set(ops) if isinstance(ops, Iterable) and not isinstance(ops, str) else {ops}
     if "sendrecv" in names:
         names = (names - {"sendrecv"}) | {"send", "recv"}
     if unknown := names - OPERATIONS:
@@ -142,22 +180,42 @@ def _names(ops: str | Iterable[str] | None) -> frozenset[str]:
     return frozenset(names)
 
 
-def _timed_on_gpu(event: Event, marks: Any) -> Event:
-    if marks is None:
-        return event
-    marks[1].synchronize()
-    on_gpu = devices.cupy().cuda.get_elapsed_time(*marks) / 1e3
-    return event._replace(seconds=max(event.seconds, event.waited + on_gpu))
+def as_on_gpu(event: Event, began: float, seconds: float) -> Event:
+    """The event, given when the GPU reached its work and how long that took.
+
+    The host runs ahead of the GPU. A span moves to where it really ran, and for a call the time
+    by which the GPU lagged counts as queueing.
+    """
+    if event.op == SPAN:
+        return event._replace(start=began, seconds=seconds)
+    waited = 0.0 if math.isnan(event.waited) else event.waited
+    queued = max(event.queued, began - event.start - waited)
+    return event._replace(queued=queued, seconds=max(event.seconds, queued + waited + seconds))
 
 
-def _line(event: Event, finished: bool) -> str:
-    name = f"{event.op} from {event.caller}" if event.caller else event.op
-    words = f"{name}: {format_bytes(event.bytes)}"
-    if not finished:
+def _latency_if_known(event: Event, gpu_marks: Any) -> float | None:
+    on_host = event.seconds - event.queued
+    if gpu_marks is None:
+        return on_host
+    if not gpu_marks[1].done:
+        return None
+    return max(on_host, devices.cupy().cuda.get_elapsed_time(*gpu_marks) / 1e3)
+
+
+def _line(event: Event, seconds: float | None) -> str:
+    words = event.op
+    if event.peer is not None:
+        words += f" {'to' if event.op == 'send' else 'from'} rank {event.peer}"
+    if event.group != "world":
+        words += f" on group {event.group}"
+    if event.caller:
+        words += f" in {event.caller}"
+    words += f": {format_bytes(event.bytes)}"
+    if seconds is None:
         return f"{words}, queued on the GPU"
-    words += f" in {format_seconds(event.seconds)}"
+    words += f" in {format_seconds(seconds)}"
     if event.bytes:
-        algbw = algorithm_bandwidth(event.bytes, event.seconds)
-        busbw = bus_bandwidth(event.op, event.bytes, event.seconds, event.group_size)
+        algbw = algorithm_bandwidth(event.bytes, seconds)
+        busbw = bus_bandwidth(event.op, event.bytes, seconds, event.group_size)
         words += f", algbw {algbw:.3g} GB/s, busbw {busbw:.3g} GB/s"
     return f"{words} (emulated {event.link})" if event.link else words

@@ -3,59 +3,68 @@
 import warnings
 from collections.abc import Sequence
 
+from collab.communication import places
 from collab.communication.traffic import Traffic
 from collab.costs.links import Link
-from collab.costs.units import format_seconds
 from collab.errors import LinkWarning
 
 # A transfer is late if it overruns by a quarter, and by more than scheduling alone explains.
 _TOLERANCE = 0.25
 _JITTER = 150e-6
+_PORTS = ("send", "recv")
 
 
 class Pacer:
     """This rank's two ports, out and in. Each carries one message at a time, in order of arrival.
 
     Both ends book their own port, and a message arrives one latency after the later is done.
+    A link within a node has ports of its own.
     """
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self._free_at: dict[tuple[str, Link], float] = {}
-        self._transfers = self._late = 0
         self._planned = self._overrun = 0.0
+        # Late ones count up and punctual ones down, so above zero means that most were late.
+        self._late_transfers = self._late_bytes = 0
 
     def book(self, name: str, ranks: Sequence[int], traffic: Traffic, now: float) -> float:
         """Seconds from `now` until this rank's side of a call among `ranks` is through."""
         link = self.link.between(min(ranks), max(ranks))
-        ports = [(port, link) for port in ("send", "recv") if name == port] or [
-            ("send", link),
-            ("recv", link),
-        ]
+        latency = traffic.rounds * link.latency
+        if not traffic.path_bytes:
+            return latency  # a barrier does not queue behind data
+        ports = [(port, link) for port in ([name] if name in _PORTS else _PORTS)]
         start = max(now, *(self._free_at.get(port, now) for port in ports))
         end = start + traffic.path_bytes / link.bandwidth
         self._free_at.update(dict.fromkeys(ports, end))
-        return end - now + traffic.rounds * link.latency
+        return end - now + latency
 
-    def observe(self, planned: float, real: float) -> None:
+    def observe(self, planned: float, real: float, size: int) -> None:
+        """Note that moving `size` bytes took `real` seconds where the link allows `planned`."""
         if planned > 0:
-            self._transfers += 1
-            self._late += real > (1 + _TOLERANCE) * planned + _JITTER
+            vote = 1 if real > (1 + _TOLERANCE) * planned + _JITTER else -1
+            self._late_transfers += vote
+            self._late_bytes += vote * size
             self._planned += planned
             self._overrun += max(real - planned, 0.0)
 
     @property
     def kept_up(self) -> bool:
-        """False if most transfers, and their total, took clearly longer than the link allows."""
-        return 2 * self._late <= self._transfers or self._overrun <= _TOLERANCE * self._planned
+        """False if most transfers or most bytes were late, and the total time clearly shows it."""
+        mostly_late = self._late_transfers > 0 or self._late_bytes > 0
+        return not mostly_late or self._overrun <= _TOLERANCE * self._planned
 
     def warn_if_behind(self) -> None:
-        if not self.kept_up:
-            warnings.warn(
-                f"the link ({self.link}) is faster than this machine: transfers that should take "
-                f"{format_seconds(self._planned)} took "
-                f"{format_seconds(self._planned + self._overrun)}, so these times are the "
-                "machine's and not the link's. Choose a slower link or larger messages.",
-                LinkWarning,
-                stacklevel=4,
-            )
+        if self.kept_up:
+            return
+        # The text is the same on every rank, so that a notebook shows it once. `warn` would then
+        # stay silent when the cell is run again, which `warn_explicit` does not.
+        frame = places.calling_frame()
+        warnings.warn_explicit(
+            f"the link ({self.link}) is faster than this machine, so these times are the "
+            "machine's and not the link's. Choose a slower link or larger messages.",
+            LinkWarning,
+            frame.f_code.co_filename,
+            frame.f_lineno,
+        )

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 KINDS = {
     "bandwidth": "collab.results.bandwidth:BandwidthResult",
     "convergence": "collab.results.convergence:ConvergenceResult",
+    "trace": "collab.results.trace:TraceResult",
 }
 
 

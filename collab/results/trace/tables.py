@@ -1,0 +1,70 @@
+"""A DataFrame that shows its finding above it and its caveats beneath."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from html import escape
+from itertools import groupby
+from typing import Any
+
+import pandas as pd
+
+_MAX_ROWS = 60
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 2" or "ranks 0-3 and 7", from ascending ranks."""
+    words = []
+    for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return f"rank{'s' if len(ranks) > 1 else ''} {listed}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+class Table(pd.DataFrame):
+    """`finding` and `notes` are the words. Whatever is derived from it is a plain DataFrame."""
+
+    _metadata = ["finding", "notes", "_wording"]  # noqa: RUF012  # pandas' own protocol
+    finding: str
+    notes: list[str]
+    _wording: Mapping[Any, Callable[[Any], str]]
+
+    @classmethod
+    def of(
+        cls,
+        rows: pd.DataFrame,
+        finding: str,
+        notes: Iterable[str],
+        wording: Mapping[Any, Callable[[Any], str]] | None = None,
+    ) -> "Table":
+        """`wording` says how to show a column, such as bytes in KiB; its values stay numbers."""
+        table: Any = cls(rows)
+        table.finding, table.notes, table._wording = finding, list(notes), wording or {}
+        return table
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "index": any(self.index.names),
+            "formatters": {name: way for name, way in self._wording.items() if name in self},
+            "float_format": _figure,
+            "na_rep": "",
+            "max_rows": _MAX_ROWS,
+            "show_dimensions": "truncate",
+        }
+
+    def __repr__(self) -> str:
+        rows = "" if self.empty else self.to_string(**self._options())
+        above, beneath = (textwrap.fill(text, 100) for text in (self.finding, " ".join(self.notes)))
+        return "\n".join(filter(None, [above, rows, beneath]))
+
+    def _repr_html_(self) -> str:
+        rows = "" if self.empty else self.to_html(border=0, **self._options())
+        # These classes stop MathJax from reading "$" in a label as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.finding)}</b></p>'
+            f"{rows}<p><small>{escape(' '.join(self.notes))}</small></p></div>"
+        )
