@@ -35,6 +35,16 @@ class Compressor(ABC):
         return [self.encode(chunk, rng=rng) for chunk in chunks]
 
 
+def module_of(x: Array) -> Any:
+    """NumPy or CuPy, for an array that a user has handed straight to a compressor."""
+    if not hasattr(x, "__array_function__"):
+        raise TypeError(
+            f"a compressor works on NumPy and CuPy arrays, not on a {type(x).__name__}: convert "
+            "it first. Reducers and check_compressor take torch tensors too."
+        )
+    return array_module(x)
+
+
 def to_host(x: Array) -> np.ndarray:
     return x if array_module(x) is np else x.get()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from collab.communication.arrays import to_float32
 from collab.communication.dtypes import Array, array_module
-from collab.compression.compressor import Compressor, Payload, require_count
+from collab.compression.compressor import Compressor, Payload, module_of, require_count
 from collab.compression.scheme import narrow
 
 
@@ -18,7 +18,7 @@ class Float16(Compressor):
     """IEEE half precision. Values beyond its range are sent as its largest."""
 
     def encode(self, x: Array, *, rng: Any = None) -> Payload:
-        return (narrow(x.astype(np.float32, copy=False), "float16"),)
+        return (narrow(module_of(x).asarray(x, np.float32), "float16"),)
 
     def decode(self, payload: Payload, like: Array) -> Array:
         return payload[0].astype(np.float32).reshape(like.shape)
@@ -32,7 +32,7 @@ class BFloat16(Compressor):
     _can_hold_nan: ClassVar[bool] = True
 
     def encode(self, x: Array, *, rng: Any = None) -> Payload:
-        return (narrow(x.astype(np.float32, copy=False), "bfloat16"),)
+        return (narrow(module_of(x).asarray(x, np.float32), "bfloat16"),)
 
     def decode(self, payload: Payload, like: Array) -> Array:
         return to_float32(payload[0], "bfloat16").reshape(like.shape)
@@ -60,7 +60,7 @@ class TopK(_Sparsifier):
     """The share `ratio` of the elements that are largest in magnitude, with their indices."""
 
     def encode(self, x: Array, *, rng: Any = None) -> Payload:
-        flat, xp = x.ravel(), array_module(x)
+        xp, flat = module_of(x), x.ravel()
         kept = self._kept(flat.size)
         largest = xp.argpartition(-abs(flat), kept - 1)[:kept]
         index_type = np.int32 if flat.size <= 2**31 else np.int64
@@ -82,7 +82,7 @@ class RandomK(_Sparsifier):
     unbiased: bool = False
 
     def encode(self, x: Array, *, rng: Any) -> Payload:
-        xp = array_module(x)
+        xp = module_of(x)
         seed = xp.asarray(rng.integers(0, 2**31, size=1)).astype(np.int32)
         return x.ravel()[self._indices(seed, x.size)].astype(np.float32), seed
 
@@ -117,7 +117,7 @@ class QSGD(Compressor):
             raise ValueError(f"bits must be 2, 4 or 8, so that they fill bytes, not {self.bits}")
 
     def encode(self, x: Array, *, rng: Any) -> Payload:
-        xp, levels = array_module(x), self._levels
+        xp, levels = module_of(x), self._levels
         blocks = _in_rows(x.ravel(), min(self.block, max(x.size, 1)))
         norms = xp.sqrt((blocks.astype(np.float64) ** 2).sum(axis=1)).astype(np.float32)
         exact = (blocks / xp.where(norms > 0, norms, 1)[:, None]).ravel()[: x.size] * levels

@@ -109,6 +109,13 @@ def test_values():
     assert_allclose(round_trip(QSGD(), np.float32([2, -3, 6])), [2, -3, 6], rtol=1e-6)
 
 
+@pytest.mark.parametrize("compressor", [OneBit(), Float16(), TopK(), RandomK(), QSGD()], ids=repr)
+def test_a_compressor_used_alone_takes_empty_arrays_and_explains_other_kinds(compressor):
+    assert round_trip(compressor, np.zeros((0, 3), np.float32)).shape == (0, 3)
+    with pytest.raises(TypeError, match="NumPy and CuPy arrays, not on a list"):
+        round_trip(compressor, [1.0])
+
+
 def sent_by(comm, name):
     reducer, before = as_reducer(comm, name), comm.bytes_sent
     reducer(own(comm, (4096,)))

@@ -128,9 +128,12 @@ def on_side_streams(comm):
     reducer, oracle = (CompressedAllreduce(comm, OneBit()) for _ in range(2))
     for call in range(3):
         values = inputs(comm, (100_003,), call)[comm.rank]
-        source, x = torch.tensor(values, device=comm.device), torch.zeros(values.shape).cuda()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        source, x = (
+            torch.tensor(values, device=comm.device),
+            torch.zeros(values.shape).to(comm.device),
+        )
+        torch.cuda.synchronize(comm.device)
+        with torch.cuda.stream(torch.cuda.Stream(comm.device)):
             torch.cuda._sleep(50_000_000)
             got = reducer(x.copy_(source)).cpu()
         assert_allclose(got, oracle(values), atol=1e-5)

@@ -12,7 +12,7 @@ from collab.compression.scheme import FLOAT16_MAX
 
 # A vector this long will have left the cache before it is read again, and writing it past the
 # cache saves fetching every line first.
-_STREAM_FROM = 1 << 21
+_STREAM_FROM = 1 << 20
 
 #: length of a chunk, length of a block, real elements, rms rule, shared scale, keep the error
 Settings = tuple[int, int, int, bool, bool, bool]

@@ -50,6 +50,15 @@ __device__ inline u16 to_half(float value, int dtype) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Spelled out, because the compiler splits a plain assignment into four stores.
+__device__ inline void store_aligned(float* to, Four<float> v) {
+    __stwb((float4*)to, float4{v.at[0], v.at[1], v.at[2], v.at[3]});
+}
+
+__device__ inline void store_aligned(u16* to, Four<u16> v) {
+    __stwb((ushort4*)to, ushort4{v.at[0], v.at[1], v.at[2], v.at[3]});
+}
+
 // The caller's array may start at any element and end anywhere.
 template <typename T> __device__ inline Four<T> load(const T* from, int count) {
     if (count == 4 && (unsigned long long)from % sizeof(Four<T>) == 0) return *(const Four<T>*)from;
@@ -60,10 +69,7 @@ template <typename T> __device__ inline Four<T> load(const T* from, int count) {
 }
 
 template <typename T> __device__ inline void store(T* to, Four<T> values, int count) {
-    if (count == 4 && (unsigned long long)to % sizeof(Four<T>) == 0) {
-        *(Four<T>*)to = values;
-        return;
-    }
+    if (count == 4 && (unsigned long long)to % sizeof(Four<T>) == 0) return store_aligned(to, values);
 #pragma unroll
     for (int i = 0; i < 4; i++)
         if (i < count) to[i] = values.at[i];
@@ -161,7 +167,7 @@ __device__ inline void compress(Source source, const float* old, const float* ol
                 bits = bits << 1 | (values.at[i] >= 0);
                 sum += term(values.at[i], s.rms);
             }
-            *(Four<float>*)(fresh + chunk + at) = values;
+            store_aligned(fresh + chunk + at, values);
         }
         unsigned next = __shfl_xor_sync(WHOLE_WARP, bits, 1);
         if (count > 0 && threadIdx.x % 2 == 0) signs[at >> 3] = bits << 4 | next;

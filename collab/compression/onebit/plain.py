@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from collab.communication.dtypes import Array, array_module
-from collab.compression.compressor import Compressor, Payload, require_count
+from collab.compression.compressor import Compressor, Payload, module_of, require_count
 
 
 def onebit_allreduce(
     comm: Any, x: Array, worker_error: Array, server_error: Array | float, scale: str = "rms"
 ) -> tuple[Array, Array, Array]:
     """The mean of a float32 vector over the ranks, and both new errors. Errors start at 0."""
-    xp, n = array_module(x), comm.size
+    xp, n = module_of(x), comm.size
     length = 8 * -(-x.size // (8 * n))  # of one rank's chunk, in whole bytes of signs
 
     def compress(values: Array, chunks: int) -> tuple[Array, Array]:
@@ -75,8 +75,8 @@ class OneBit(Compressor):
                 )
 
     def encode(self, x: Array, *, rng: Any = None) -> Payload:
-        flat = x.ravel()
-        return array_module(x).packbits(flat >= 0), self._scales(flat)
+        xp, flat = module_of(x), x.ravel()
+        return xp.packbits(flat >= 0), self._scales(flat)
 
     def encode_chunks(self, chunks: Sequence[Array], *, rng: Any = None) -> list[Payload]:
         if self.block is not None:

@@ -187,7 +187,9 @@ def no_sums(b: Any) -> Any:
 def add_squares(b: Any, sums: Any, values: Any) -> Any:
     wide = b.fpext(values, _DOUBLES)
     # The square of a float32 is exact in float64, so fusing the two steps changes nothing.
-    return b.fadd(sums, b.fmul(wide, wide, flags=["contract"]), flags=["contract"])
+    kind = ir.FunctionType(_DOUBLES, [_DOUBLES] * 3)
+    multiply_add = cgutils.get_or_insert_function(b.module, kind, "llvm.fmuladd.v8f64")
+    return b.call(multiply_add, [wide, wide, sums])
 
 
 @_operation(doubles, doubles, floats)
