@@ -1,0 +1,188 @@
+"""Optimizer state for many tensors, laid end to end so that one call covers them all."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from collab.training.settings import masks_of
+
+
+@dataclass(frozen=True)
+class Member:
+    param: Tensor
+    group: dict[str, Any]
+    place: int  # within the group
+    state: dict[str, Any]
+
+
+def is_trainable(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
+
+
+class Buffers:
+    """Flat tensors with an element for each coordinate. A method has those that it asks for."""
+
+    work: Tensor  # the gradient at the start of a step; not saved
+    scratch: Tensor  # not saved
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    denominator: Tensor  # the root of the variance, with bias correction, floor and eps
+    exp_avg_sq_fresh: Tensor
+    anchor: Tensor
+
+
+class Run(Buffers):
+    """Neighbours in a block that share a parameter group and have taken equally many steps."""
+
+    def __init__(self, members: list[Member], buffers: dict[str, Tensor]) -> None:
+        vars(self).update(buffers)
+        self.members, self.group = members, members[0].group
+        self.params = [member.param for member in members]
+        self.states = [member.state for member in members]
+        #: What an update is added to: the parameter, or a float32 copy of a 16-bit one.
+        self.weights = [member.state.get("master", member.param) for member in members]
+        #: For each buffer, a view in the shape of each parameter.
+        self.each = {name: views(flat, self.params) for name, flat in buffers.items()}
+        self.age = 0  # steps since these parameters joined, counting the one under way
+        self.frozen: set[int] = set()
+        self.masks: list[Tensor | None] = []
+
+    @property
+    def step_size(self) -> float:
+        return float(self.group["lr"]) / self.correction(0, self.age)
+
+    def beta(self, moment: int) -> float:
+        return float(self.group["betas"][moment])
+
+    def correction(self, moment: int, updates: int) -> float:
+        """Adam's bias correction for a moving average that started at zero."""
+        return 1 - self.beta(moment) ** updates if self.group["bias_correction"] else 1.0
+
+    def begin(self, step: int) -> None:
+        """Copy the gradients into `work`, with zeros for those that this rank does not have."""
+        self.age = step - self.states[0]["joined"]
+        self.masks = masks_of(self.group, [member.place for member in self.members])
+        self.frozen, targets, gradients = set(), [], []
+        for index, (param, view) in enumerate(zip(self.params, self.each["work"], strict=True)):
+            if (gradient := gradient_of(param)) is not None:
+                targets.append(view)
+                gradients.append(gradient)
+                continue
+            view.zero_()
+            if not param.requires_grad:
+                self.frozen.add(index)
+        if gradients:
+            torch._foreach_copy_(targets, gradients)
+
+    def update_moments(self, stale_steps: int = 0) -> None:
+        """Adam's two moving averages, from the mean gradient in `work`."""
+        self.exp_avg.lerp_(self.work, 1 - self.beta(0))
+        self.exp_avg_sq.mul_(self.beta(1)).addcmul_(self.work, self.work, value=1 - self.beta(1))
+        self.root(self.exp_avg_sq, self.age - stale_steps, out=self.denominator)
+
+    def root(self, variance: Tensor, updates: int, out: Tensor, floor: float = 0.0) -> Tensor:
+        torch.div(variance, self.correction(1, updates), out=out)
+        if floor:
+            out.clamp_(min=floor**2)
+        eps = self.group["eps"]
+        return out.add_(eps).sqrt_() if self.group["eps_inside_sqrt"] else out.sqrt_().add_(eps)
+
+    def direction(self, momentum: Tensor) -> list[Tensor]:
+        """Put Adam's update for a learning rate of 1 into `scratch`, and give its views."""
+        torch.div(momentum, self.denominator, out=self.scratch).div_(self.correction(0, self.age))
+        if decay := self.group["weight_decay"]:
+            torch._foreach_add_(self.each["scratch"], self.weights, alpha=decay)
+        return self.each["scratch"]
+
+    def descend(self) -> None:
+        """Adam's update, with decoupled weight decay."""
+        if not (weights := self.unfrozen(self.weights)):
+            return
+        if decay := self.group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - float(self.group["lr"]) * decay)
+        momenta, roots = (self.unfrozen(self.each[name]) for name in ("exp_avg", "denominator"))
+        torch._foreach_addcdiv_(weights, momenta, roots, value=-self.step_size)
+
+    def unfrozen(self, items: list[Tensor]) -> list[Tensor]:
+        if not self.frozen:
+            return items
+        return [item for index, item in enumerate(items) if index not in self.frozen]
+
+    def mask(self, name: str) -> None:
+        for view, mask in zip(self.each[name], self.masks, strict=False):
+            if mask is not None:
+                view.mul_(mask)
+        for index in self.frozen:
+            self.each[name][index].zero_()
+
+
+class Block(Buffers):
+    """Takes over the members' state, and leaves views of the flat buffers in its place."""
+
+    def __init__(self, members: list[Member], saved: Sequence[str], unsaved: Sequence[str]) -> None:
+        self.members = members
+        self.params = [member.param for member in members]
+        self.size = sum(param.numel() for param in self.params)
+        self.device = self.params[0].device if members else torch.device("cpu")
+        wide = any(param.dtype == torch.float64 for param in self.params)
+        dtype = torch.float64 if wide else torch.float32
+        names = (*saved, *unsaved)
+        buffers = {name: torch.zeros(self.size, dtype=dtype, device=self.device) for name in names}
+        vars(self).update(buffers)
+        for name in saved:
+            for member, view in zip(members, views(buffers[name], self.params), strict=True):
+                if name in member.state:
+                    view.copy_(member.state[name])
+                member.state[name] = view
+        for member in members:
+            if member.param.element_size() < 4:
+                master = member.state.get("master", member.param.detach())
+                member.state["master"] = master.to(self.device, torch.float32)
+            else:
+                member.state.pop("master", None)
+        self._narrow = [(m.param, m.state["master"]) for m in members if "master" in m.state]
+
+        self.runs: list[Run] = []
+        start = 0
+        for _, alike in groupby(members, lambda member: (id(member.group), member.state["joined"])):
+            run = list(alike)
+            stop = start + sum(member.param.numel() for member in run)
+            self.runs.append(Run(run, {name: flat[start:stop] for name, flat in buffers.items()}))
+            start = stop
+
+    def read_params(self) -> None:
+        """Follow any change that others have made to a 16-bit parameter, such as loading it."""
+        for param, master in self._narrow:
+            torch.where(param == master.to(param.dtype), master, param, out=master)
+
+    def write_params(self) -> None:
+        for param, master in self._narrow:
+            param.copy_(master)
+
+
+def views(flat: Tensor, like: Iterable[Tensor]) -> list[Tensor]:
+    shapes = [tensor.shape for tensor in like]
+    pieces = flat.split([shape.numel() for shape in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def gradient_of(param: Tensor) -> Tensor | None:
+    gradient = param.grad
+    if gradient is not None and gradient.layout != torch.strided:
+        raise TypeError(
+            f"a parameter of shape {tuple(param.shape)} has a sparse gradient, and compression "
+            "needs dense ones: build the embedding with sparse=False"
+        )
+    return gradient
+
+
+def is_usable(gradient: Tensor) -> bool:
+    """Whether it is finite, and its square is too."""
+    if not gradient.numel():
+        return True
+    limit = torch.finfo(torch.promote_types(gradient.dtype, torch.float32)).max ** 0.5
+    return all(abs(end) < limit for end in torch.stack(torch.aminmax(gradient)).tolist())

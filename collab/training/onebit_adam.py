@@ -1,0 +1,40 @@
+"""1-bit Adam (Tang et al., 2021)."""
+
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from collab.training.blocks import Block
+from collab.training.optimizer import CompressedOptimizer
+
+
+class OneBitAdam(CompressedOptimizer):
+    """AdamW on exact mean gradients for `freeze_step` steps, and then on a compressed momentum.
+
+    Error feedback needs an update that is linear in what is sent. Adam's is not, because of the
+    variance, so the variance is frozen when the warm-up ends.
+
+    Further keywords: `lr=1e-3`, `betas=(0.9, 0.999)`, `eps=1e-8`, `weight_decay=0`,
+    `bias_correction=True`, `eps_inside_sqrt=False`, `variance_floor=0.1`, `reducer="1bit"`,
+    `max_skips=25`, `comm_backend_name=None` and `cuda_aware=False`.
+    """
+
+    def __init__(self, params: ParamsT, comm: Any, *, freeze_step: int, **options: Any) -> None:
+        self.freeze_step = freeze_step
+        super().__init__(params, comm, {"freeze_step": freeze_step}, {}, **options)
+
+    def _compressed_step(self, block: Block) -> bool:
+        for run in block.runs:
+            run.work.lerp_(run.exp_avg, run.beta(0))  # the gradient becomes this rank's momentum
+        if not self._channel.compress(block.work):
+            return False
+        for run in block.runs:
+            run.mask("work")
+            run.exp_avg.copy_(run.work)
+            run.descend()
+        return True
+
+    def _after_step(self) -> None:
+        if self.phase == "warm-up" and self.steps >= self.freeze_step:
+            self._start_compressing()
+            self._report_floor()
