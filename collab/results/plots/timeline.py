@@ -179,7 +179,7 @@ def _draw_spans(frame: Frame, spans: pd.DataFrame) -> list[Artist]:
 def _draw_arrows(ax: Axes, sent: pd.DataFrame) -> Artist:
     x, y = sent["matched_send"], sent["middle_send"]
     across, down = sent["end_recv"] - x, sent["middle_recv"] - y
-    shape = {"units": "inches", "width": 0.009, "headwidth": 6, "headlength": 8}
+    shape: Any = {"units": "inches", "width": 0.009, "headwidth": 6, "headlength": 8}
     ax.quiver(
         x, y, across, down, angles="xy", scale_units="xy", scale=1, headaxislength=7,
         color=colours.BLACK, alpha=0.85, zorder=3, **shape,

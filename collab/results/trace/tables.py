@@ -13,7 +13,7 @@ _MAX_ROWS = 60
 
 def name_ranks(ranks: Sequence[int]) -> str:
     """Such as "rank 2" or "ranks 0-3 and 7", from ascending ranks."""
-    words = []
+    words: list[str] = []
     for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]
         words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
