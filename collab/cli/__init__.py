@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 import collab
+from collab.cli.bench import bench
+from collab.cli.demo import demo
+from collab.cli.doctor import doctor
 from collab.cli.lab import lab
 from collab.cli.plot import plot
 
@@ -14,6 +17,9 @@ _EXPECTED = (ValueError, OSError, collab.ClusterError, collab.CollectiveError, c
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"ignore_unknown_options": True})(lab)
+app.command()(demo)
+app.command()(doctor)
+app.command()(bench)
 app.command()(plot)
 
 

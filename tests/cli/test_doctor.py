@@ -1,0 +1,54 @@
+import shutil
+import sys
+
+import pytest
+
+from collab.cli import doctor
+
+DOCTOR = [sys.executable, "-m", "collab.cli", "doctor"]
+
+
+def test_a_working_machine_passes(run_job):
+    job = run_job(DOCTOR)
+    assert job.returncode == 0, job.stdout + job.stderr
+    for subject in ("/dev/shm", "GPUs", "torch", "MPI library", "launcher", "CUDA-aware MPI"):
+        assert subject in job.stdout
+    assert "1 + 2 = 3 on two ranks, over mpi" in job.stdout
+
+
+def test_a_missing_library_has_a_remedy(monkeypatch, tmp_path):
+    monkeypatch.setenv("MPI4PY_LIBMPI", str(tmp_path / "libmpi.so"))
+    (finding,) = doctor.ranks()
+    assert (finding.status, finding.subject) == ("FAIL", "MPI library")
+    assert "pip install '.[mpi]'" in finding.detail
+
+
+def test_a_missing_launcher_has_a_remedy(monkeypatch):
+    monkeypatch.setenv("COLLAB_MPIEXEC", "no-such-launcher")
+    library, launcher = doctor.ranks()
+    assert (library.status, launcher.status) == ("ok", "FAIL")
+    assert "no-such-launcher" in launcher.detail
+    assert launcher.remedy
+
+
+def test_too_little_shared_memory_has_a_remedy(monkeypatch, tmp_path):
+    monkeypatch.setattr(doctor, "_ENOUGH_SHARED_MEMORY", 2 * shutil.disk_usage(tmp_path).total)
+    (finding,) = doctor.shared_memory(tmp_path)
+    assert finding.status == "FAIL"
+    assert "--shm-size" in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cuda", "cupys", "remedy"),
+    [
+        (0, None, [], None),
+        (1, "13.0", ["cupy-cuda13x"], None),
+        (1, None, ["cupy-cuda13x"], "a CUDA build of torch"),
+        (2, "12.8", [], "'.[cuda12]'"),
+        (1, "13.0", ["cupy-cuda12x"], "pip uninstall cupy-cuda12x"),
+        (1, "13.0", ["cupy-cuda12x", "cupy-cuda13x"], "'.[cuda13]'"),
+    ],
+)
+def test_the_cuda_builds_must_agree(gpus, cuda, cupys, remedy):
+    failures = [f for f in doctor.cuda_builds(gpus, "2.13", cuda, cupys) if f.status == "FAIL"]
+    assert [remedy in failure.remedy for failure in failures] == ([True] if remedy else [])
