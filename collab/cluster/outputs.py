@@ -63,7 +63,7 @@ class Outputs:
 
     def _redraw(self, text: str) -> None:
         if text != self._shown:
-            self._shown, bundle = text, {"text/plain": text.rstrip("\n")}
+            self._shown, bundle = text, {"text/plain": text.rstrip("\n")} if text else {}
             if self._handle is None:
                 self._handle = display(bundle, raw=True, display_id=True)
             else:

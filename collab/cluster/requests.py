@@ -31,6 +31,7 @@ class Request:
         self._futures = dict(sorted(zip(self._ids, pending._children, strict=True)))
         self._captured = {rank: future.output.metadata for rank, future in self._futures.items()}
         self._places: dict[int, Any] = {}
+        self._last_seen_well = time.monotonic()
 
     def follow(
         self,
@@ -81,7 +82,11 @@ class Request:
     def _note(self, with_progress: bool) -> str:
         running = self.running()
         causes = [report for report in self._failures() if not report["released"]]
-        if not running or not (causes or with_progress):
+        if not causes:
+            self._last_seen_well = time.monotonic()
+        if not running or not (
+            with_progress or time.monotonic() - self._last_seen_well > _TIME_TO_STOP
+        ):
             return ""
         note = f"Still running: {name_ranks(running)}."
         return f"{reports.headline(causes[0])}\n{note} Interrupt to stop." if causes else note

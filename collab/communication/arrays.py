@@ -97,7 +97,7 @@ class Operand:
     def flat(self) -> Array:
         """The elements in C order, contiguous: a view if possible, else a copy."""
         if self.array.flags.c_contiguous:
-            return self.array.reshape(-1)
+            return self.array.ravel()
         with self.on_stream():
             self._copy = self.array.copy(order="C").reshape(-1)
         return self._copy

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, TypeVar
 
+import numpy as np
+
 from collab.communication.pacing import Pacer
 
 T = TypeVar("T")
@@ -13,12 +15,29 @@ Steps = Generator[float, None, T]
 MOVING = 0.0  # data is in flight and moves only while it is polled
 WAITING = inf  # nothing can happen until another rank acts
 
-# What all ranks of a call must agree on, as a plain tuple because that pickles fastest.
+_LONGEST_TEXT = 10_000
+
+# What all ranks of a call must agree on, as a plain tuple so that it can be marshalled.
 FIELDS = ("call", "shape", "dtype", "op", "root", "transport", "details")
 Signature = tuple[str, Any, str | None, str | None, int | None, str, Hashable]
 
 # Calls pair up by their order on a channel: (group,) or (group, sender, receiver).
 Channel = tuple[int, ...]
+
+
+def plain(value: object) -> Hashable:
+    """A caller's `signature` in built-in types, which compare equal to their copies elsewhere."""
+    if value is None or type(value) in (int, float, bool, bytes):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    if isinstance(value, str | np.dtype) and len(str(value)) <= _LONGEST_TEXT:
+        return str(value)
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    raise TypeError(
+        f"signature must be short text, a number or a tuple of those, not {value!r:.60}"
+    )
 
 
 @dataclass(frozen=True)

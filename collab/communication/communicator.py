@@ -16,7 +16,7 @@ from collab.communication.interrupts import shield
 from collab.communication.log import Log
 from collab.communication.operations import Operation
 from collab.communication.pacing import Pacer
-from collab.communication.progress import Handle, outcome, progress
+from collab.communication.progress import Handle, Task, outcome, progress
 from collab.costs.links import Link
 
 _TRANSPORTS = ("auto", "mpi", "nccl")
@@ -283,10 +283,14 @@ class Communicator:
     def _call(
         self, name: str, plan: plans.Plan | plans.LatePlan, async_op: bool, **what: Any
     ) -> Any:
-        return self._start([Operation(self._group, name, plan, not async_op, **what)], async_op)
+        operation = Operation(self._group, name, plan, not async_op, **what)
+        if async_op:
+            return self._start([operation], async_op)
+        with shield:
+            return progress.run(operation.call, operation.steps(), self._group.matcher)
 
     def _start(self, operations: list[Operation], async_op: bool) -> Any:
-        tasks = [operation.task() for operation in operations]
+        tasks = [Task(each.call, each.steps(), self._group.matcher) for each in operations]
         with shield:
             for task in tasks:
                 progress.submit(task)

@@ -42,7 +42,7 @@ class Job:
 
         remedy = "the next cell gets fresh transports; under plain mpiexec, start the job again"
         self.family = Family(self.rank, device, shared_gpu, remedy)
-        self._matcher = MpiMatcher(everyone.Dup())
+        self._matcher = MpiMatcher(everyone.Dup(), self.oversubscribed)
         self._nursery = Nursery()
         members = tuple(range(self.size))
         self.world = Communicator(
@@ -111,7 +111,7 @@ class Job:
             self._abort()  # MPI_Finalize could wait for it for ever
         with progress.lock:
             self._matcher.mailbox.close()
-            progress.poll = lambda: None
+            progress.poll = lambda: False
 
 
 def _require_matching_launcher(size: int) -> None:

@@ -1,20 +1,18 @@
 """The life of one call: agree, move the data, wait for the link, and keep the books."""
 
 from collections.abc import Hashable
-from numbers import Real
+from math import nan
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from collab.communication import devices, places, traffic, transfers
-from collab.communication.calls import MOVING, WAITING, Call, Steps
+from collab.communication.calls import MOVING, WAITING, Call, Steps, plain
 from collab.communication.dtypes import Array, array_module
 from collab.communication.groups import Group, Route
 from collab.communication.interrupts import shield
 from collab.communication.log import Event
 from collab.communication.plans import LatePlan, Plan, ready_mark
-from collab.communication.progress import Task
+from collab.communication.progress import progress
 
 _REDUCTIONS = ("allreduce", "reduce", "reduce_scatter")
 
@@ -36,8 +34,6 @@ class Operation:
         family, like = group.family, plan.like
         options = family.options
         group.require_usable()
-        if details is not None:
-            _require_plain(details)
         self._group, self._other = group, root if peer is None else peer
         self._late = plan if isinstance(plan, LatePlan) else None
         self._plan: Plan = plan  # type: ignore[assignment]  # a late one is built before its use
@@ -56,9 +52,10 @@ class Operation:
             shape, dtype, path = None, None, options.transport  # only the root knows them
         elif name == "allgatherv":
             shape = ("*", *shape[1:])
+        op, details = op and str(op), None if details is None else plain(details)
         signature = (name if peer is None else "message", shape, dtype, op, root, path, details)
         checked = bool((options.check and not options.lockstep) or options.pacer or self._late)
-        call = self._call = Call(
+        call = self.call = Call(
             name, signature, group.name, channel, peers, places.where(), options, blocking, checked,
             perf_counter(), self._late.offer if self._late else None,
         )  # fmt: skip
@@ -66,6 +63,7 @@ class Operation:
             call.committed, call.may_block = True, blocking
 
         self._context = family.log.context() if name in family.log.ops else None
+        self._begun = call.started if blocking and not progress.outstanding else 0.0
         self._gpu_marks: Any = None
         self._stream: Any = None
         self._ready: list[Any] = []
@@ -75,11 +73,9 @@ class Operation:
             else:
                 self._ready.append(ready_mark(like))
 
-    def task(self) -> Task:
-        return Task(self._call, self._run(), self._group.matcher)
-
-    def _run(self) -> Steps[Any]:
-        call, pacer = self._call, self._call.options.pacer
+    def steps(self) -> Steps[Any]:
+        call, pacer = self.call, self.call.options.pacer
+        self._begun = self._begun or perf_counter()
         if call.checked:
             prepare = self._prepare if pacer or self._late else None
             yield from self._group.matcher.agree(call, prepare)
@@ -92,14 +88,14 @@ class Operation:
         else:
             result = yield from self._guarded()
         if pacer:
-            pacer.observe(call.arrival - call.matched, perf_counter() - call.matched)
+            pacer.observe(call.arrival - call.matched, perf_counter() - call.matched, plan.size)
         while perf_counter() < call.arrival and call.give_up is None and not shield.pending:
             yield call.arrival
         self._account()
         return result
 
     def _prepare(self) -> float:
-        call, group = self._call, self._group
+        call, group = self.call, self._group
         if self._late:
             self._plan = self._late.build([call.offers[rank] for rank in group.members])
             self._route = group.route(self._plan.like, call.options, False)
@@ -112,7 +108,7 @@ class Operation:
 
     def _guarded(self) -> Steps[Any]:
         """Move the data; unless all ranks are committed, so that it can be given up half-way."""
-        call, plan = self._call, self._plan
+        call, plan = self.call, self._plan
         if call.committed:
             yield from self._move(plan.recv)
             return plan.finish(plan.recv)
@@ -131,7 +127,7 @@ class Operation:
         return plan.finish(plan.recv)
 
     def _move(self, recv: Array) -> Steps[None]:
-        call, plan, (transport, _, _, staged) = self._call, self._plan, self._route
+        call, plan, (transport, _, _, staged) = self.call, self._plan, self._route
         if staged:
             yield from self._through_host(recv)
             return
@@ -150,7 +146,7 @@ class Operation:
         if send is not None and send.size:
             send.get(out=host_send, blocking=False)
             yield from _until_done(devices.mark())
-        yield from self._plan.move(self._route.transport, host_send, host_recv, self._call)
+        yield from self._plan.move(self._route.transport, host_send, host_recv, self.call)
         if recv is not None and recv.size:
             recv.set(host_recv)
             yield from _until_done(devices.mark())  # the pinned memory goes back to its pool
@@ -158,7 +154,7 @@ class Operation:
     def _on_gpu(self) -> Steps[Any]:
         """A blocking collective is queued on the caller's stream; the rest use one of their own."""
         own_stream = self._stream is None
-        stream = self._stream = self._stream or self._group.stream(self._call.channel)
+        stream = self._stream = self._stream or self._group.stream(self.call.channel)
         gpu = self._group.gpu()
         with gpu:
             for mark in self._ready:
@@ -181,7 +177,7 @@ class Operation:
         return result
 
     def _by_hand(self) -> bool:
-        call, transport = self._call, self._route.transport
+        call, transport = self.call, self._route.transport
         return call.name in _REDUCTIONS and not transfers.library_op(
             transport, call.name, call.dtype, call.op
         )
@@ -192,11 +188,11 @@ class Operation:
         if self._by_hand():
             pieces = (-(-plan.send.size // group.size) * plan.send.itemsize,)
         return traffic.of_call(
-            self._call.name, group.rank, group.size, self._other, plan.size, pieces
+            self.call.name, group.rank, group.size, self._other, plan.size, pieces
         )
 
     def _account(self) -> None:
-        call, group, moved = self._call, self._group, self._traffic()
+        call, group, moved = self.call, self._group, self._traffic()
         group.family.bytes_sent += moved.sent
         if self._context is None:
             return
@@ -205,7 +201,8 @@ class Operation:
             label=self._context[0],
             start=call.started,
             seconds=perf_counter() - call.started,
-            waited=max(call.matched - call.started, 0.0),
+            queued=self._begun - call.started,
+            waited=call.matched - self._begun if call.checked else nan,
             bytes=self._plan.size,
             bytes_sent=moved.sent,
             sends=tuple((group.members[rank], count) for rank, count in moved.sends),
@@ -218,18 +215,9 @@ class Operation:
             link=str(call.options.pacer.link) if call.options.pacer else "",
             caller=self._context[1],
         )
-        group.family.log.record(event, self._gpu_marks, speaks=group.rank == 0)
+        group.family.log.record(event, self._gpu_marks, speaks=group.rank == 0 or bool(self._pair))
 
 
 def _until_done(mark: Any) -> Steps[None]:
     while not mark.done:
         yield MOVING
-
-
-def _require_plain(value: object) -> None:
-    """Anything else might not compare equal to its own copy on another rank."""
-    if isinstance(value, tuple):
-        for item in value:
-            _require_plain(item)
-    elif not (value is None or isinstance(value, str | bytes | Real | np.dtype)):
-        raise TypeError(f"signature must be text, a number or a tuple of those, not {value!r:.60}")

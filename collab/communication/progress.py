@@ -12,6 +12,7 @@ from collab.communication.calls import MOVING, WAITING, Call, Channel, Steps
 from collab.communication.interrupts import shield
 from collab.errors import CollectiveTimeout
 
+_PROMPT_STEPS = 16
 _STALLED_AFTER = 0.1
 _SHORTEST_NAP = 50e-6
 _LONGEST_NAP = 1e-3
@@ -60,7 +61,7 @@ class Progress:
         self.unclaimed: dict[Handle, None] = {}
         self.spin_seconds = 200e-6  # spinning for longer starves ranks that share a core
         self.last_activity = 0.0
-        self.poll: Callable[[], None] = lambda: None
+        self.poll: Callable[[], bool] = lambda: False  # takes one message from a peer
         self.has_unsent: Callable[[], bool] = lambda: False
         self._queues: dict[Channel, deque[Task]] = {}
         self._waiters = 0
@@ -70,9 +71,38 @@ class Progress:
     def submit(self, task: Task) -> None:
         with self.lock:
             task.matcher.post(task.call)
-            self._queues.setdefault(task.call.channel, deque()).append(task)
+            self._enqueue(task)
             self.outstanding += 1
-            self.last_activity = task.call.started
+
+    def _enqueue(self, task: Task) -> None:
+        self._queues.setdefault(task.call.channel, deque()).append(task)
+        self.last_activity = perf_counter()
+
+    def run(self, call: Call, steps: Steps[Any], matcher: Matcher) -> Any:
+        """Make a blocking call. One that is alone and finishes promptly never enters a queue."""
+        with self.lock:
+            matcher.post(call)
+            self.outstanding += 1
+            alone, error, over = self.outstanding == 1 and not shield.pending, None, True
+            try:
+                for _ in range(_PROMPT_STEPS if alone else 0):
+                    next(steps)
+                    if not self.poll():
+                        os.sched_yield()
+                over = False
+            except StopIteration as stop:
+                return stop.value
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                if over:
+                    self.outstanding -= 1
+                    matcher.finish(call, error)
+            task = Task(call, steps, matcher, begun=alone)
+            self._enqueue(task)
+        self.wait([task])
+        return outcome([task])
 
     def is_busy(self, group: int) -> bool:
         with self.lock:
@@ -82,7 +112,8 @@ class Progress:
         """Advance everything as far as it goes, and say when to look again."""
         wanted, waiting = WAITING, False
         with self.lock:
-            self.poll()
+            while self.poll():
+                self.last_activity = perf_counter()
             for queue in list(self._queues.values()):
                 while queue:
                     task = queue[0]

@@ -4,7 +4,7 @@ Long buffers are cut into chunks, and a reduction that the library lacks is done
 Every function takes flat buffers, and None for one that this rank does not use.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,8 @@ def allreduce(transport: Transport, send: Array, recv: Array, call: Call) -> Ste
     native = library_op(transport, "allreduce", dtype, op)
     for source, target in _chunks(send, recv):
         if native:
-            yield from finish(transport.allreduce(source, target, dtype, native, call.may_block))
+            if request := transport.allreduce(source, target, dtype, native, call.may_block):
+                yield from finish(request)
         else:
             share = yield from _reduce_share(transport, source, call)
             whole = _empty(share, transport.size * share.size)
@@ -169,11 +170,12 @@ def _empty(like: Array, size: int) -> Array:
     return array_module(like).empty(size, like.dtype)
 
 
-def _chunks(send: Array, recv: Array) -> Iterator[tuple[Array, Array]]:
+def _chunks(send: Array, recv: Array) -> Iterable[tuple[Array, Array]]:
+    return ((send, recv),) if 0 < send.nbytes <= CHUNK_BYTES else _slices(send, recv)
+
+
+def _slices(send: Array, recv: Array) -> Iterator[tuple[Array, Array]]:
     step = max(CHUNK_BYTES // send.itemsize, 1)
-    if 0 < send.size <= step:
-        yield send, recv
-        return
     for begin in range(0, send.size, step):
         source = send[begin : begin + step]
         yield (

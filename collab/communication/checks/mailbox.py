@@ -1,41 +1,47 @@
 """Small messages between ranks, on a communicator that carries nothing else."""
 
-import pickle
+import marshal
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-_LARGEST_MESSAGE = 1 << 20
+_LARGEST_MESSAGE = 1 << 22
+_BYTE = MPI.BYTE
 
 
 class Mailbox:
-    """Never blocks, and keeps the order of the messages from any one rank."""
+    """Never blocks, and keeps the order of the messages from any one rank.
+
+    Messages are tuples of built-in types, since marshal is quicker than pickle.
+    """
 
     def __init__(self, mpi: MPI.Intracomm) -> None:
         self._mpi = mpi
         self._unsent: list[MPI.Request] = []
-        # Untouched pages cost no memory, and unpickling stops at the end of the message.
+        # Untouched pages cost no memory, and decoding stops at the end of the message.
         self._buffer = np.empty(_LARGEST_MESSAGE, np.uint8).data
         self._inbox = mpi.Recv_init([self._buffer, MPI.BYTE], MPI.ANY_SOURCE)
         self._inbox.Start()
 
     def send(self, message: tuple[Any, ...], ranks: Iterable[int]) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        if len(data) > _LARGEST_MESSAGE:
-            raise ValueError(f"the description of this call is too long ({len(data)} bytes)")
+        data = marshal.dumps(message)
         for rank in ranks:
-            request = self._mpi.Isend([data, MPI.BYTE], rank)
+            request = self._mpi.Isend((data, _BYTE), rank)
             if not request.Test():
                 self._unsent.append(request)
 
-    def receive(self) -> tuple[Any, ...] | None:
-        if not self._inbox.Test():
+    def receive(self, tries: int = 1) -> tuple[Any, ...] | None:
+        arrived = self._inbox.Test
+        for _ in range(tries):
+            if arrived():
+                break
+        else:
             while self._unsent and self._unsent[-1].Test():
                 self._unsent.pop()
             return None
-        message: tuple[Any, ...] = pickle.loads(self._buffer)
+        message: tuple[Any, ...] = marshal.loads(self._buffer)
         self._inbox.Start()
         return message
 

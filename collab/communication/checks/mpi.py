@@ -12,11 +12,13 @@ from time import perf_counter
 
 from mpi4py import MPI
 
+from collab import errors
 from collab.communication.calls import WAITING, Call, Steps
 from collab.communication.checks import wording
 from collab.communication.checks.cells import OUTSIDE, Cell, Meeting, missing
 from collab.communication.checks.mailbox import Mailbox
 from collab.communication.checks.stalls import DEADLOCK, PROBE, StallWatch
+from collab.communication.checks.wording import Wait
 from collab.communication.progress import progress
 from collab.errors import (
     CollectiveError,
@@ -27,10 +29,13 @@ from collab.errors import (
 )
 
 _CALL, _VOTE, _WITHDRAW, _END = range(4)
+_ABOUT_A_CALL = (_CALL, _VOTE, _WITHDRAW)
 
 
 class MpiMatcher:
-    def __init__(self, control: MPI.Intracomm) -> None:
+    def __init__(self, control: MPI.Intracomm, oversubscribed: bool) -> None:
+        # A peer with a core of its own answers within a few tries, which beats any yielding.
+        self._tries = 1 if oversubscribed else 50
         self.mailbox = Mailbox(control)
         self._rank = control.rank
         self._watch = StallWatch(self._rank, self.mailbox.send)
@@ -45,7 +50,8 @@ class MpiMatcher:
         self.cell = self._cells.setdefault(number, Cell(number))
         self.cell.ranks = frozenset(ranks)
         self.cell.older_threads = frozenset(threading.enumerate())
-        self.poll()
+        while self.poll():
+            pass
 
     def end_cell(self, reason: str | None, noun: str) -> None:
         """Tell the others that this rank makes no more calls, and why if it failed."""
@@ -60,32 +66,37 @@ class MpiMatcher:
         self.mailbox.send((_END, cell.number, self._rank, reason, counts), others)
         self.cell = self._cells[OUTSIDE]
 
-    def poll(self) -> None:
-        while (message := self.mailbox.receive()) is not None:
-            progress.last_activity = perf_counter()
-            kind, number, sender = message[:3]
-            if number != OUTSIDE and number < self._latest:
-                continue
-            cell = self._cells.get(number) or self._cells.setdefault(number, Cell(number))
-            if kind == _END:
-                cell.ended[sender] = message[3:]
-            elif kind == PROBE:
-                self._watch.on_probe(cell, message[3])
-            elif kind == DEADLOCK:
-                self._watch.on_deadlock(cell, message[3])
-            elif (meeting := cell.meeting(message[3], message[4])) is None:
-                continue
+    def poll(self, tries: int = 1) -> bool:
+        """Take in one message, if there is one."""
+        if (message := self.mailbox.receive(tries)) is None:
+            return False
+        kind, number = message[0], message[1]
+        cell = self._cells.get(number)
+        if cell is None:
+            if number < self._latest:
+                return True
+            cell = self._cells[number] = Cell(number)
+        if kind in _ABOUT_A_CALL:
+            _, _, sender, key, content = message
+            if (meeting := cell.meetings.get(key) or cell.meeting(*key)) is None:
+                pass
             elif kind == _CALL:
-                meeting.calls[sender] = message[5]
+                meeting.calls[sender] = content
             elif kind == _VOTE:
-                meeting.votes[sender] = message[5]
+                meeting.votes[sender] = content
             elif meeting.withdrawn is None:
-                meeting.withdrawn = message[5]
+                meeting.withdrawn = getattr(errors, content[0]), content[1]
+        elif kind == _END:
+            cell.ended[message[2]] = message[3:]
+        elif kind == PROBE:
+            self._watch.on_probe(cell, [Wait(*wait) for wait in message[3]])
+        elif kind == DEADLOCK:
+            self._watch.on_deadlock(cell, [Wait(*wait) for wait in message[3]])
+        return True
 
     def _tell(self, kind: int, call: Call, content: tuple[object, ...]) -> None:
-        self.mailbox.send(
-            (kind, call.cell, self._rank, call.channel, call.number, content), call.peers
-        )
+        key = (call.channel, call.number)
+        self.mailbox.send((kind, call.cell, self._rank, key, content), call.peers)
 
     def post(self, call: Call) -> None:
         cell = self.cell
@@ -100,10 +111,11 @@ class MpiMatcher:
 
     def agree(self, call: Call, prepare: Callable[[], float] | None) -> Steps[None]:
         meeting: Meeting = call.meeting
-        expected = len(call.peers)
+        expected, tries = len(call.peers), self._tries if call.blocking else 1
         while len(meeting.calls) < expected:
-            self.check(call)
-            yield WAITING
+            if not self.poll(tries):
+                self.check(call)
+                yield WAITING
         for signature, _, _ in meeting.calls.values():
             if signature != call.signature:
                 calls = {rank: theirs[:2] for rank, theirs in meeting.calls.items()}
@@ -116,13 +128,14 @@ class MpiMatcher:
         if prepare is not None:
             offers = {rank: theirs[2] for rank, theirs in meeting.calls.items()}
             call.offers = {**offers, self._rank: call.offer}
-            delay = prepare()
+            delay = float(prepare())
         meeting.voted = True
         self._tell(_VOTE, call, (may_block, delay))
         while len(meeting.votes) < expected:
             if meeting.withdrawn is not None:
                 raise _failure(call, *meeting.withdrawn)
-            yield WAITING
+            if not self.poll(tries):
+                yield WAITING
         for they_may_block, their_delay in meeting.votes.values():
             may_block, delay = may_block and they_may_block, max(delay, their_delay)
         call.committed, call.may_block, call.arrival = True, may_block, call.matched + delay
@@ -162,10 +175,10 @@ class MpiMatcher:
         if error is None or (meeting.voted and not call.committed):
             return
         if isinstance(error, DeadlockError | MismatchError):
-            self._tell(_WITHDRAW, call, (type(error), str(error)))
+            self._tell(_WITHDRAW, call, (type(error).__name__, str(error)))
         else:
             kind = CollectiveTimeout if isinstance(error, CollectiveTimeout) else PeerError
-            self._tell(_WITHDRAW, call, (kind, wording.why_leaving(self._rank, error)))
+            self._tell(_WITHDRAW, call, (kind.__name__, wording.why_leaving(self._rank, error)))
 
     def stalled(self, calls: Sequence[Call]) -> None:
         self._watch.stalled(calls)

@@ -50,7 +50,10 @@ class StallWatch:
                 wait = Wait(
                     self._rank, call.channel, call.number, call.name, call.describe(), call.where
                 )
-                self._send((PROBE, cell.number, self._rank, [*path, wait]), missing(call))
+                self._tell(PROBE, cell, [*path, wait], missing(call))
+
+    def _tell(self, kind: str, cell: Cell, path: list[Wait], ranks: Iterable[int]) -> None:
+        self._send((kind, cell.number, self._rank, [tuple(wait) for wait in path]), ranks)
 
     def on_probe(self, cell: Cell, path: list[Wait]) -> None:
         if not self._blocked or self._blocked[0].meeting.cell is not cell:
@@ -65,7 +68,7 @@ class StallWatch:
         elif any(
             (call.channel, call.number) == (origin.channel, origin.number) for call in self._blocked
         ):
-            self._send((DEADLOCK, cell.number, self._rank, path), cell.ranks - {self._rank})
+            self._tell(DEADLOCK, cell, path, cell.ranks - {self._rank})
             self.on_deadlock(cell, path)
 
     def on_deadlock(self, cell: Cell, cycle: list[Wait]) -> None:

@@ -1,0 +1,92 @@
+"""A real Jupyter kernel, driven as a notebook drives it."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from jupyter_client import KernelManager
+
+
+@dataclass
+class Cell:
+    outputs: list = field(default_factory=list)  # as a saved notebook would have them
+    error: str = ""
+
+    @property
+    def text(self):
+        return "".join(output["text"] for output in self.outputs)
+
+
+class Kernel:
+    def __init__(self, folder, **environment):
+        self.manager = KernelManager(connection_file=str(folder / "kernel.json"))
+        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.start_kernel(cwd=str(folder), env={**os.environ, **environment})
+        self.client = self.manager.blocking_client()
+        self.client.start_channels()
+        self.client.wait_for_ready(60)
+        self.process = psutil.Process(self.manager.provisioner.pid)
+
+    def run(self, code, interrupt_on=None):
+        """Run a cell; press stop once the text `interrupt_on` has been shown."""
+        cell, displays, request = Cell(), {}, self.client.execute(code, stop_on_error=False)
+        while True:
+            message = self.client.get_iopub_msg(timeout=100)
+            kind, content = message["msg_type"], message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if kind == "status" and content["execution_state"] == "idle":
+                return cell
+            if kind == "error":
+                cell.error = "\n".join(content["traceback"])
+            elif kind == "stream":
+                cell.outputs.append({"text": content["text"]})
+            elif kind in ("display_data", "execute_result", "update_display_data"):
+                data = content["data"]
+                output = {"text": data["text/plain"] + "\n" if data else "", **data}
+                identity = content.get("transient", {}).get("display_id")
+                if kind == "update_display_data":
+                    displays[identity].update(output)
+                else:
+                    displays[identity] = output
+                    cell.outputs.append(output)
+            if interrupt_on and interrupt_on in cell.text:
+                interrupt_on = None
+                self.manager.interrupt_kernel()
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+
+class Footprint:
+    """The processes under a kernel now, and the files that they use."""
+
+    def __init__(self, kernel):
+        self.processes = kernel.process.children(recursive=True)
+        self.files = set()
+        for process in self.processes:
+            for word in process.cmdline():
+                if word.startswith("--profile-dir="):
+                    self.files.add(word.partition("=")[2])
+            self.files |= {m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+
+    def left(self):
+        """What remains after a generous wait."""
+        deadline = time.monotonic() + 30
+        while (remains := self._remains()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return remains
+
+    def _remains(self):
+        return [*filter(_alive, self.processes), *(f for f in self.files if Path(f).exists())]
+
+
+def _alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
