@@ -3,6 +3,7 @@
 Reduction time is left out, and pieces are taken to be equal.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,15 +61,36 @@ def _then(first: Formula, second: Formula) -> Formula:
     return lambda n, size: first(n, size) + second(n, size)
 
 
-def _folded(formula: Formula, *, piece_in: bool = False, piece_out: bool = False) -> Formula:
+def _folded(formula: Formula) -> Formula:
     """Ranks past the largest power of two hand in their data first and get the result last."""
 
     def with_fold(n: int, size: float) -> Cost:
         core = 1 << (n.bit_length() - 1)
-        extra = sum(size / n if piece else size for piece in (piece_in, piece_out))
-        return formula(core, size) + (Cost(2, extra) if core != n else Cost(0, 0))
+        return formula(core, size) + (Cost(2, 2 * size) if core != n else Cost(0, 0))
 
     return with_fold
+
+
+def _folded_pieces(n: int, size: float) -> Cost:
+    """A fold that moves the whole one way and a piece the other.
+
+    A rank that stands for two holds two pieces, so the halves that it swaps are the larger ones.
+    """
+    depth = n.bit_length() - 1
+    extra = n - (1 << depth)
+    pieces = sum((1 << step) + min(1 << step, extra) for step in range(depth))
+    return Cost(depth + 2, (pieces + n + 1) * size / n) if extra else _doubling_pieces(n, size)
+
+
+def usual_node_size(n: int) -> int:
+    """The ranks in a node of the two-level allreduce, unless it is told: the root, rounded up."""
+    return math.isqrt(n - 1) + 1
+
+
+def _two_level(n: int, size: float) -> Cost:
+    node = usual_node_size(n)
+    one_way = _tree(node, size) + _ring(-(-n // node), size)
+    return one_way + one_way
 
 
 # The first algorithm of each collective stands in for a library's, whose choice is unknown.
@@ -79,17 +101,18 @@ FORMULAS: dict[str, dict[str, Formula]] = {
         "rabenseifner": _folded(_then(_doubling_pieces, _doubling_pieces)),
         "tree": _then(_tree, _tree),
         "parameter-server": _then(_through_root, _through_root),
+        "two-level": _two_level,
     },
     "allgather": {
         "ring": _ring,
         "bruck": _doubling_pieces,
-        "recursive-doubling": _folded(_doubling_pieces, piece_in=True),
+        "recursive-doubling": _folded_pieces,
     },
     "allgatherv": {"ring": _ring},
     "reduce_scatter": {
         "ring": _ring,
         "pairwise": _ring,
-        "recursive-halving": _folded(_doubling_pieces, piece_out=True),
+        "recursive-halving": _folded_pieces,
     },
     "broadcast": {"binomial": _tree, "scatter-ring": _then(_doubling_pieces, _ring)},
     "reduce": {"binomial": _tree},

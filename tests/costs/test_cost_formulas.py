@@ -28,7 +28,7 @@ def test_no_bandwidth_without_a_formula_or_a_time():
         ("allreduce", "parameter-server", (2, 336), (2, 240)),
         ("allgather", "ring", (7, 21), (5, 20)),
         ("allgather", "bruck", (3, 21), (3, 20)),
-        ("reduce_scatter", "recursive-halving", (3, 21), (4, 46)),
+        ("reduce_scatter", "recursive-halving", (3, 21), (4, 52)),
         ("broadcast", "binomial", (3, 72), (3, 72)),
         ("broadcast", "scatter-ring", (10, 42), (8, 40)),
         ("alltoall", "pairwise", (7, 21), (5, 20)),

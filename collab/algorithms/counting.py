@@ -1,0 +1,182 @@
+"""The rounds and bytes of a function that communicates, counted from the ranks' logs."""
+
+import heapq
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collab.communication import Communicator, Handle
+from collab.communication.log import SPAN, Event, Log
+
+_NO_PAYLOAD = (SPAN, "split", "close", "barrier")
+_tickets = itertools.count()
+
+
+@dataclass(frozen=True)
+class Count:
+    """`rounds` and `bytes` are those of `collab.costs.cost`, and cover messages only."""
+
+    rounds: int  # the longest chain of messages that had to wait for one another
+    bytes: int  # along the slowest chain, if a rank sends and receives one message at a time
+    sent: tuple[int, ...]  # by each rank
+    library_calls: tuple[str, ...]  # collectives, whose messages cannot be seen
+
+
+class Half(NamedTuple):
+    """One rank's side of a message."""
+
+    message: str
+    op: str
+    bytes: int
+    began: float
+    ended: float  # when the rank's code knew that it was through
+
+
+def count(comm: Communicator, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Count:
+    """Call `function(comm, *args, **kwargs)` once and count what it sends. All ranks call this.
+
+    The communicator's own log is left as it was.
+    """
+    with own_log(comm) as log:
+        log.start()
+        function(Watched(comm), *args, **kwargs)
+    return tally(comm, log.events)
+
+
+class _HostLog(Log):
+    """Keeps host times on a GPU too, since it is the order of the rank's code that counts."""
+
+    def record(self, event: Event, gpu_marks: Any = None, speaks: bool = False) -> None:
+        super().record(event)
+
+
+@contextmanager
+def own_log(comm: Communicator) -> Iterator[Log]:
+    """Put an empty log, switched off, in the place of the user's."""
+    users = comm.log
+    try:
+        comm._family.log = _HostLog("cpu", capacity=10**6)
+        yield comm.log
+    finally:
+        comm._family.log = users
+
+
+class Watched:
+    """A communicator that also logs when an async message is waited for.
+
+    The log says when such a message arrived, which is a matter of luck. What a later message
+    depends on is the wait.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._comm, name)
+        if name not in ("send", "recv", "sendrecv", "subgroup", "split"):
+            return attribute
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            ticket = f"message {next(_tickets)}"
+            if kwargs.get("async_op"):
+                with self._comm.log.span(ticket):
+                    return _WatchedHandle(attribute(*args, **kwargs), self._comm.log, ticket)
+            result = attribute(*args, **kwargs)
+            return Watched(result) if isinstance(result, Communicator) else result
+
+        return watched
+
+    def __repr__(self) -> str:
+        return repr(self._comm)
+
+
+class _WatchedHandle:
+    def __init__(self, handle: Handle, log: Log, ticket: str) -> None:
+        self._handle, self._log, self._label = handle, log, f"{ticket} is through"
+
+    def done(self) -> bool:
+        if finished := self._handle.done():
+            self._note()
+        return finished
+
+    def wait(self, timeout: float | None = None) -> Any:
+        result = self._handle.wait(timeout)
+        self._note()
+        return result
+
+    def _note(self) -> None:
+        with self._log.span(self._label):
+            pass
+
+
+def tally(comm: Communicator, events: Sequence[Event]) -> Count:
+    """Combine every rank's events. All ranks call this, and all get the same count."""
+    waits = {event.label: event.start for event in reversed(events) if event.op == SPAN}
+    calls = [event for event in events if event.op not in _NO_PAYLOAD]
+    halves = [
+        (e.call, e.op, e.bytes, e.start, waits.get(f"{e.label} is through", e.start + e.seconds))
+        for e in calls
+        if e.peer is not None
+    ]
+    library_calls = [event.op for event in calls if event.peer is None]
+    mine = json.dumps([halves, sum(event.bytes_sent for event in calls), library_calls]).encode()
+    with own_log(comm), comm.link(None), comm.using("auto"):
+        texts = comm.allgatherv(np.frombuffer(mine, np.uint8))
+    by_rank, sent, used = zip(*(json.loads(text.tobytes()) for text in texts), strict=True)
+    ranks = [[Half(*half) for half in theirs] for theirs in by_rank]
+    return Count(*_longest_chain(ranks), sent, tuple(sorted(set().union(*used))))
+
+
+def _longest_chain(ranks: list[list[Half]]) -> tuple[int, int]:
+    """Replay the messages on a link that takes one unit of time for each byte."""
+    ports: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    sizes: dict[str, int] = {}
+    before: dict[str, set[str]] = defaultdict(set)
+    after: dict[str, set[str]] = defaultdict(set)
+    for rank, halves in enumerate(ranks):
+        for half in halves:
+            ports[half.message].append((rank, half.op))
+            sizes[half.message] = half.bytes
+        for earlier, later in _dependencies(halves):
+            before[later].add(earlier)
+            after[earlier].add(later)
+
+    # A rank that exchanges with itself only copies, and logs one half.
+    crosses = {message: len(ends) == 2 for message, ends in ports.items()}
+    unmet = {message: len(before[message]) for message in ports}
+    ready = sorted((0, message) for message in ports if not unmet[message])
+    depth: dict[str, int] = {}
+    arrival: dict[str, int] = {}
+    free_at: dict[tuple[int, str], int] = defaultdict(int)
+    while ready:
+        time, message = heapq.heappop(ready)
+        depth[message] = max(map(depth.__getitem__, before[message]), default=0) + crosses[message]
+        start = max(time, *(free_at[port] for port in ports[message]))
+        arrival[message] = start + sizes[message] * crosses[message]
+        free_at.update(dict.fromkeys(ports[message], arrival[message]))
+        for later in after[message]:
+            unmet[later] -= 1
+            if not unmet[later]:
+                heapq.heappush(ready, (max(map(arrival.__getitem__, before[later])), later))
+    return max(depth.values(), default=0), max(arrival.values(), default=0)
+
+
+def _dependencies(halves: list[Half]) -> Iterator[tuple[str, str]]:
+    """Pairs of one rank's messages of which the first was through before the second began.
+
+    Pairs that follow from others are left out, or their number would grow as the square.
+    """
+    moments = [(half.began, False, half) for half in halves]
+    moments += [(half.ended, True, half) for half in halves]
+    latest: list[Half] = []
+    for _, is_end, half in sorted(moments):
+        if is_end:
+            latest = [other for other in latest if other.ended >= half.began] + [half]
+        else:
+            yield from ((other.message, half.message) for other in latest)

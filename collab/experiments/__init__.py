@@ -1,0 +1,42 @@
+"""Sweeps that run on the ranks and come home as a `Result`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collab.experiments.bandwidth_sweep.sweep import bandwidth
+    from collab.experiments.convergence_sweep import convergence
+    from collab.experiments.live import watch
+    from collab.experiments.recorder import Recorder
+    from collab.experiments.step_time_sweep import step_time
+    from collab.experiments.workloads import Workload
+
+__all__ = [
+    "Recorder",
+    "Workload",
+    "bandwidth",
+    "convergence",
+    "step_time",
+    "watch",
+]
+
+# Loaded on first use, since engines import from this package too. No module may share its name
+# with one of these, or importing it would put the module in the function's place.
+_HOMES = {
+    "bandwidth": "bandwidth_sweep.sweep",
+    "convergence": "convergence_sweep",
+    "step_time": "step_time_sweep",
+    "watch": "live",
+    "Recorder": "recorder",
+    "Workload": "workloads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,203 @@
+"""Measuring one method at one size. All ranks call `measure`, and all get the same row."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from collab.algorithms.cases import IN_PLACE, Case
+from collab.algorithms.counting import Watched, own_log, tally
+from collab.communication import Communicator, from_torch, init_torch
+from collab.compression.compressor import to_host
+from collab.costs import Link, cost
+from collab.experiments.bandwidth_sweep import methods
+
+TRANSPORTS: dict[str, dict[str, Any]] = {
+    "mpi": {"transport": "mpi", "cuda_aware": False},
+    "nccl": {"transport": "nccl", "cuda_aware": False},
+    "cuda-aware": {"transport": "mpi", "cuda_aware": True},
+    "torch": {},
+}
+_FEWEST_BATCHES, _USUAL_BATCHES, _MOST_BATCHES = 3, 9, 200
+_LONGEST_BATCH = 20
+_ENOUGH_TO_CORRELATE = 4096
+
+
+class WrongResult(ValueError):
+    """A method ran, and gave a wrong answer."""
+
+
+@dataclass(frozen=True)
+class Point:
+    collective: str
+    method: Any
+    size: int
+    transport: str
+    link: Link | None
+    seconds: float
+    checks: bool
+    timeout: float
+
+
+def communicator_for(world: Communicator, transport: str) -> Communicator:
+    if transport != "torch":
+        return world
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        init_torch()
+    comm = from_torch()
+    if comm.size != world.size:
+        raise ValueError(f"the torch transport spans {comm.size} ranks, not these {world.size}")
+    return comm
+
+
+def measure(world: Communicator, point: Point) -> dict[str, Any]:
+    comm = communicator_for(world, point.transport)
+    # The user's log would slow the calls down, and fill up with them.
+    with own_log(world), own_log(comm), world.link(None):
+        return _Measurement(world, comm, point).row()
+
+
+class _Measurement:
+    def __init__(self, world: Communicator, comm: Communicator, point: Point) -> None:
+        self.world, self.comm, self.point = world, comm, point
+        self.case = Case(comm, point.collective, point.size)
+        self.method = methods.prepare(point.method, self.case, point.link)
+        self.checked = point.checks or not self.method.ours
+        self.x = self.case.new_input()
+
+    def row(self) -> dict[str, Any]:
+        counts = self._first_call()
+        warm_up, _, _ = self._batch(1)
+        # Sums in place grow n-fold with each call, and must stay finite.
+        longest = min(_LONGEST_BATCH, 100 // self.comm.size.bit_length())
+        calls = max(1, min(longest, int(self.point.seconds / _USUAL_BATCHES / warm_up)))
+        batches, spent = [], 0.0
+        while len(batches) < _FEWEST_BATCHES or (
+            spent < self.point.seconds and len(batches) < _MOST_BATCHES
+        ):
+            began = perf_counter()
+            batches.append(self._batch(calls))
+            spent += self._largest(perf_counter() - began)[0]
+        seconds, codec, behind = np.array(batches).T
+        low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
+        return counts | {
+            "seconds": median,
+            "seconds_low": low,
+            "seconds_high": high,
+            "codec_seconds": float(np.median(codec)),
+            "compressed": methods.is_lossy(self.method),
+            "link_kept_up": bool(behind.mean() <= 0.5),
+            "checked": self.checked or self.point.link is not None,
+            "calls": calls * len(batches),
+        }
+
+    def _first_call(self) -> dict[str, Any]:
+        """One call with every check on, whose answer is verified and whose traffic is counted."""
+        comm, method, log = self.comm, self.method, self.comm.log
+        with self._on_transport():
+            log.start()
+            result = method.call(Watched(comm), self.x)  # type: ignore[arg-type]
+            log.stop()
+            events = log.events
+            self._synchronise()
+        self._verify(result)
+        rounds = path_bytes = math.nan
+        if method.algorithm:
+            formula = cost(self.point.collective, method.algorithm, self.point.size, comm.size)
+            rounds, path_bytes = formula.rounds, formula.bytes
+        elif (counted := tally(comm, events)).rounds and not counted.library_calls:
+            rounds, path_bytes = counted.rounds, counted.bytes
+        (wire_bytes,) = self._largest(sum(event.bytes_sent for event in events))
+        used = [event.transport for event in events if event.bytes]
+        return {
+            "transport": used[0] if used else self._transport_label(),
+            "wire_bytes": int(wire_bytes),
+            "rounds": float(rounds),
+            "path_bytes": float(path_bytes),
+        }
+
+    def _transport_label(self) -> str:
+        """For a method that sends nothing, as on one rank: the way that its data would go."""
+        comm, one = self.comm, self.comm.xp.zeros(1)
+        with self._on_transport(), own_log(comm) as log:
+            log.start()
+            comm.sendrecv(one, comm.rank, out=one, source=comm.rank)
+            return log.events[0].transport
+
+    def _batch(self, calls: int) -> list[float]:
+        """Time calls back to back: the slowest rank's time and codec time for each, and whether
+        any rank fell behind the link."""
+        comm, call, x = self.comm, self.method.call, self.x
+        if self.point.collective in IN_PLACE:
+            self.case.fill(x)
+        codec_before = self._codec_seconds()
+        self._synchronise()
+        with ExitStack() as stack:
+            stack.enter_context(self._on_transport())
+            if self.checked:
+                comm.barrier()
+            else:
+                stack.enter_context(comm.lockstep())
+            pacer = stack.enter_context(comm.link(self.point.link, warn=False))
+            began = perf_counter()
+            for _ in range(calls):
+                call(comm, x)
+            self._synchronise()
+            seconds = perf_counter() - began
+        codec = self._codec_seconds() - codec_before
+        return self._largest(seconds / calls, codec / calls, bool(pacer and not pacer.kept_up))
+
+    def _codec_seconds(self) -> float:
+        return getattr(self.method.reducer, "codec_seconds", 0.0)
+
+    @contextmanager
+    def _on_transport(self) -> Iterator[None]:
+        options = TRANSPORTS[self.point.transport]
+        timeout = None if self.method.ours else self.point.timeout
+        with self.comm.using(**options, check=True, timeout=timeout):
+            yield
+
+    def _synchronise(self) -> None:
+        """A GPU call returns once it is queued. The whole device: a method may use any stream."""
+        if self.comm.device != "cpu":
+            self.comm.xp.cuda.Device().synchronize()
+
+    def _largest(self, *values: float) -> list[float]:
+        # The signature keeps this from pairing with a stray call of the method's.
+        with self.world.using("auto", check=True):
+            return self.world.allreduce(np.array(values, float), "max", signature="timing").tolist()
+
+    def _verify(self, result: Any) -> None:
+        """Raises on every rank if the result is wrong on any."""
+        if self.method.reducer is None:
+            fault = self.case.fault(result, self.x)
+        else:
+            fault = self._fault_of_mean()
+        (worst,) = self._largest(self.world.size - self.world.rank if fault else 0)
+        if worst:
+            rank = self.world.size - int(worst)
+            text = np.frombuffer((fault or "").encode(), np.uint8)
+            with self.world.using("auto"):
+                words = self.world.allgatherv(text)[rank].tobytes().decode()
+            raise WrongResult(f"on rank {rank}, {words}")
+
+    def _fault_of_mean(self) -> str | None:
+        """A compressed mean has no one right value, but it cannot be just anything."""
+        checksum = zlib.crc32(to_host(self.x).data)
+        highest, minus_lowest = self._largest(checksum, -checksum)
+        if not methods.is_lossy(self.method):
+            return self.case.fault(self.x * self.comm.size, self.x)
+        if not self.comm.xp.isfinite(self.x).all():
+            return "the mean of finite values is not finite"
+        if highest != -minus_lowest:
+            return "the mean differs from that on another rank"
+        if self.x.size >= _ENOUGH_TO_CORRELATE and not self.case.alignment(self.x) > 0:
+            return "the result does not even point the way of the true mean"
+        return None
