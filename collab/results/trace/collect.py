@@ -54,7 +54,7 @@ def _dropped_note(dropped: Sequence[int]) -> str:
 
 def _align_clocks(table: pd.DataFrame, hosts: Sequence[str]) -> list[str]:
     """Shift each host's times, and say so. All ranks see the last one reach a call at once."""
-    host = pd.Series(pd.factorize(pd.Series(hosts))[0][table["rank"]], index=table.index)
+    host = table["rank"].map(dict(enumerate(hosts)))
     calls = with_moments(table[table["op"] != SPAN])
     moment = calls["matched"].where(calls["waited"].notna(), calls["end"])
     offsets = {host.iloc[0]: 0.0}

@@ -6,6 +6,7 @@ over several threads.
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ Record = dict[str, Any]
 # Times are whole eighths of a microsecond. Those add exactly, so rounding cannot break nesting.
 _TICK = 0.125
 _MOMENTS = ["start", "begun", "matched", "end"]
+_PHASES = ("queued", "waiting", "transfer")
 _DETAILS = ("bytes", "bytes_sent", "modelled", "group", "call", "transport", "label", "caller")
 _FIRST_CALL_THREAD = 1_000_000
 
@@ -32,7 +34,9 @@ def to_json(table: pd.DataFrame, notes: Sequence[str]) -> bytes:
         "displayTimeUnit": "ms",
         "otherData": {"notes": " ".join(notes)},
     }
-    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+    # Perfetto shows a \u escape as it stands.
+    text = json.dumps(document, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace")
 
 
 def _threads(table: pd.DataFrame) -> pd.Series:
@@ -92,14 +96,14 @@ def _slices(table: pd.DataFrame) -> Iterator[Record]:
         if event.link:
             details["emulated_link"] = event.link
         yield {**whole, "cat": "call", "name": event.op, "args": details}
-        phases = (("queued", event.start, event.begun), ("waiting", event.begun, event.matched))
-        for name, start, end in phases:
+        moments = (event.start, event.begun, event.matched, event.end)
+        for name, (start, end) in zip(_PHASES, pairwise(moments), strict=True):
             if end > start:
                 yield {**place, "cat": "phase", "name": name, "ts": start, "dur": end - start}
 
 
 def _flows(table: pd.DataFrame) -> Iterator[Record]:
-    """Each end of an arrow binds to the innermost slice that holds its time."""
+    """Each end of an arrow binds to the slice that began last before it, so to a transfer."""
     message: Any
     for message in messages(table).itertuples(index=False):
         arrives = message.end_recv - _TICK
