@@ -8,7 +8,7 @@ import faulthandler
 import random
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -181,14 +181,13 @@ def main() -> None:
             seconds[fault].append(cycle(cluster, rng.randrange(10**6), fault))
             if number % max(arguments.cycles // 10, 1) == 0:
                 wrong, violations, resident = zip(*cluster.run(audit), strict=True)
-                assert not any(wrong), Counter(sum(wrong, []))
+                assert not any(wrong), wrong
                 assert max(violations) < 1e-2, violations
                 memory.append(max(resident) / 2**20)
         faulthandler.cancel_dump_traceback_later()
     for fault, times in sorted(seconds.items()):
-        print(
-            f"{fault:11}{len(times):5} cycles, median {statistics.median(times):.2f} s, longest {max(times):.2f} s"
-        )
+        median, longest = statistics.median(times), max(times)
+        print(f"{fault:11}{len(times):5} cycles, median {median:.2f} s, longest {longest:.2f} s")
     print(f"no wrong value; error feedback conserved to {max(violations):.1e}")
     print("largest engine, MiB:", *(f"{size:.1f}" for size in memory))
 

@@ -40,7 +40,8 @@ def test_engines_load_nothing_heavy(kernel):
 
 def test_output_is_in_rank_order_and_merged(kernel):
     cell = kernel.run(
-        "%%px\nimport time\ntime.sleep(0.1 * (2 - comm.rank))\nprint('odd' if comm.rank == 1 else 'even')\n"
+        "%%px\nimport time\ntime.sleep(0.1 * (2 - comm.rank))\n"
+        "print('odd' if comm.rank == 1 else 'even')\n"
         "comm.rank // 2"
     )
     assert cell.text == "[ranks 0, 2] even\n[rank 1] odd\n[ranks 0, 1] 0\n[rank 2] 1\n"
