@@ -61,10 +61,11 @@ class Pacer:
         # The text is the same on every rank, so that a notebook shows it once. `warn` would then
         # stay silent when the cell is run again, which `warn_explicit` does not.
         frame = places.calling_frame()
+        file = frame.f_code.co_filename
         warnings.warn_explicit(
             f"the link ({self.link}) is faster than this machine, so these times are the "
             "machine's and not the link's. Choose a slower link or larger messages.",
             LinkWarning,
-            frame.f_code.co_filename,
+            "<cell>" if places.is_cell(file) else file,
             frame.f_lineno,
         )
