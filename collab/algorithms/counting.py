@@ -16,6 +16,8 @@ from collab.communication.log import SPAN, Event, Log
 
 _NO_PAYLOAD = (SPAN, "split", "close", "barrier")
 _tickets = itertools.count()
+# One rank's halves of messages, its bytes sent and its library calls, as plain data.
+Digest = tuple[list[Any], int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Watched:
                 with self._comm.log.span(ticket):
                     return _WatchedHandle(attribute(*args, **kwargs), self._comm.log, ticket)
             result = attribute(*args, **kwargs)
-            return Watched(result) if isinstance(result, Communicator) else result
+            return type(self)(result) if isinstance(result, Communicator) else result
 
         return watched
 
@@ -117,6 +119,13 @@ class _WatchedHandle:
 
 def tally(comm: Communicator, events: Sequence[Event]) -> Count:
     """Combine every rank's events. All ranks call this, and all get the same count."""
+    mine = json.dumps(digest(events)).encode()
+    with own_log(comm), comm.link(None), comm.using("auto"):
+        texts = comm.allgatherv(np.frombuffer(mine, np.uint8))
+    return from_digests([json.loads(text.tobytes()) for text in texts])
+
+
+def digest(events: Sequence[Event]) -> Digest:
     waits = {event.label: event.start for event in reversed(events) if event.op == SPAN}
     calls = [event for event in events if event.op not in _NO_PAYLOAD]
     halves = [
@@ -125,10 +134,11 @@ def tally(comm: Communicator, events: Sequence[Event]) -> Count:
         if e.peer is not None
     ]
     library_calls = [event.op for event in calls if event.peer is None]
-    mine = json.dumps([halves, sum(event.bytes_sent for event in calls), library_calls]).encode()
-    with own_log(comm), comm.link(None), comm.using("auto"):
-        texts = comm.allgatherv(np.frombuffer(mine, np.uint8))
-    by_rank, sent, used = zip(*(json.loads(text.tobytes()) for text in texts), strict=True)
+    return halves, sum(event.bytes_sent for event in calls), library_calls
+
+
+def from_digests(digests: Sequence[Digest]) -> Count:
+    by_rank, sent, used = zip(*digests, strict=True)
     ranks = [[Half(*half) for half in theirs] for theirs in by_rank]
     return Count(*_longest_chain(ranks), sent, tuple(sorted(set().union(*used))))
 

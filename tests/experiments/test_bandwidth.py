@@ -132,6 +132,17 @@ def test_a_wrong_function_is_reported_with_its_size(cluster, method, words):
     assert cluster.run(lambda comm: comm.allreduce(1)) == [4] * 4
 
 
+def test_a_function_that_never_returns_is_stopped(cluster):
+    def spins(comm, x):
+        while comm.rank == 1:
+            pass
+        comm.allreduce(x)
+
+    with pytest.raises(collab.RankError, match=r"failed at 8 B (?s:.*)not returned after 0.3 s"):
+        quick(cluster, methods=spins, sizes=8, timeout=0.3)
+    assert cluster.run(lambda comm: comm.allreduce(1)) == [4] * 4
+
+
 def test_a_wrong_compressor_is_reported(cluster):
     class Backwards:
         scheme = "allgather"
@@ -220,7 +231,9 @@ def test_the_users_log_is_left_alone_and_the_engines_stay_light(cluster):
     assert cluster.run(finish) == [(["allgather", "allreduce"], 1, False)] * 4
 
 
-def test_torch_beside_mpi(cluster):
+def test_torch_beside_mpi_and_after_a_failure(cluster):
+    with pytest.raises(collab.RankError, match="ZeroDivisionError"):
+        quick(cluster, methods=raises_on_one, sizes=8, transports="torch", timeout=0.3)
     table = quick(cluster, methods=["fp32", "ring"], sizes=4096, transports=["mpi", "torch"]).table
     assert len(table) == 4 and {*table.transport} == {"mpi", "gloo"}
 

@@ -50,8 +50,8 @@ def bandwidth(
     "mpi", "nccl", "cuda-aware" and "torch". `link` is an emulated link, such as "1 Gbit/s".
 
     Each point is verified, warmed up, and timed for about `seconds`. Your own code is timed with
-    the checks between ranks on, and ours without unless `checks=True`. `timeout` bounds how long
-    your code may keep a rank waiting. An interrupt returns the points measured so far.
+    the checks between ranks on, and ours without unless `checks=True`. `timeout` stops a call of
+    yours that takes longer. An interrupt returns the points measured so far.
 
     Under mpiexec, all ranks call this with their communicator in place of `cluster`.
     """
@@ -73,7 +73,7 @@ def bandwidth(
         if refusal is not None:
             raise refusal
 
-    settings = {"collective": collective, "methods": list(specs), "sizes": chosen}
+    settings: dict[str, Any] = {"collective": collective, "methods": list(specs), "sizes": chosen}
     settings |= {"transports": routes, "link": emulated and str(emulated)}
     settings |= {"seconds": seconds, "checks": checks}
     meta = {"kind": "bandwidth", "environment": cluster.environment, "settings": settings}

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from collab.algorithms.cases import IN_PLACE, Case
 from collab.algorithms.counting import Watched, own_log, tally
+from collab.algorithms.limits import time_limit
 from collab.communication import Communicator, from_torch, init_torch
 from collab.compression.compressor import to_host
 from collab.costs import Link, cost
@@ -54,6 +55,12 @@ def communicator_for(world: Communicator, transport: str) -> Communicator:
     comm = from_torch()
     if comm.size != world.size:
         raise ValueError(f"the torch transport spans {comm.size} ranks, not these {world.size}")
+    with own_log(world):
+        spoilt = world.allreduce(comm._family.broken, "max")
+    if spoilt:  # by an interrupt or a failed method; only MPI's transports are renewed for us
+        comm._family.broken = True
+        comm.close()
+        return from_torch()
     return comm
 
 
@@ -78,7 +85,8 @@ class _Measurement:
         # Sums in place grow n-fold with each call, and must stay finite.
         longest = min(_LONGEST_BATCH, 100 // self.comm.size.bit_length())
         calls = max(1, min(longest, int(self.point.seconds / _USUAL_BATCHES / warm_up)))
-        batches, spent = [], 0.0
+        batches: list[list[float]] = []
+        spent = 0.0
         while len(batches) < _FEWEST_BATCHES or (
             spent < self.point.seconds and len(batches) < _MOST_BATCHES
         ):
@@ -160,8 +168,8 @@ class _Measurement:
     @contextmanager
     def _on_transport(self) -> Iterator[None]:
         options = TRANSPORTS[self.point.transport]
-        timeout = None if self.method.ours else self.point.timeout
-        with self.comm.using(**options, check=True, timeout=timeout):
+        limit = nullcontext() if self.method.ours else time_limit(self.point.timeout)
+        with self.comm.using(**options, check=True), limit:
             yield
 
     def _synchronise(self) -> None:

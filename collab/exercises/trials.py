@@ -1,0 +1,76 @@
+"""One run of a learner's function. This is the part that runs on the ranks."""
+
+import dis
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collab.algorithms.cases import COLLECTIVES, Case, granule
+from collab.algorithms.counting import Digest, Watched, digest, own_log
+from collab.algorithms.limits import time_limit
+from collab.communication import Communicator
+from collab.communication.arrays import Operand
+
+# Rank r contributes BASE**r, so the digits of a wrong sum say who was counted how often.
+BASE = 8
+_DOES_NOTHING = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE", "POP_TOP"}
+
+
+class NotAllowed(Exception):
+    """The function reached for a ready-made collective."""
+
+
+class Outcome(NamedTuple):
+    fault: str | None
+    traffic: Digest
+
+
+class _MessagesOnly(Watched):
+    def __getattr__(self, name: str) -> Any:
+        if name == "mpi" or (name in COLLECTIVES and name != "sendrecv"):
+            raise NotAllowed(f"comm.{name}")
+        if name == "_call":
+            raise NotAllowed("a function of collab.algorithms")
+        return super().__getattr__(name)
+
+
+def is_blank(world: Communicator, function: Any) -> bool:
+    """Whether its body is only `...`, `pass` or a docstring."""
+    if not callable(function):
+        raise TypeError(f"the answer must be a function (comm, x), not {function!r:.60}")
+    code = getattr(function, "__code__", None)
+    return code is not None and {op.opname for op in dis.get_instructions(code)} <= _DOES_NOTHING
+
+
+def _call(comm: Communicator, function: Any, x: Any, timeout: float) -> tuple[Any, Digest]:
+    with own_log(comm) as log, time_limit(timeout):
+        log.start()
+        return function(_MessagesOnly(comm), x), digest(log.events)
+
+
+def _first(world: Communicator, n: int) -> Communicator | None:
+    with own_log(world):
+        return world if n == world.size else world.subgroup(range(n))
+
+
+def attempt(
+    world: Communicator, function: Any, collective: str, n: int, length: int, timeout: float
+) -> Outcome | None:
+    """On the first `n` ranks. They make no call afterwards, which could pair with a stray one."""
+    if (comm := _first(world, n)) is None:
+        return None
+    case = Case(comm, collective, length * granule(collective, n))
+    x = case.new_input()
+    result, traffic = _call(comm, function, x, timeout)
+    return Outcome(case.fault(result, x), traffic)
+
+
+def marked_sum(
+    world: Communicator, function: Any, n: int, length: int, timeout: float
+) -> list[float] | None:
+    """What an allreduce makes of arrays that are full of their rank's mark."""
+    if (comm := _first(world, n)) is None:
+        return None
+    x = comm.xp.full(length, BASE**comm.rank, np.float32)
+    result, _ = _call(comm, function, x, timeout)
+    return Operand(x if result is None else result).array.ravel().tolist()
