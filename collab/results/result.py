@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 KINDS = {
     "bandwidth": "collab.results.bandwidth:BandwidthResult",
     "convergence": "collab.results.convergence:ConvergenceResult",
+    "step_time": "collab.results.step_time:StepTimeResult",
     "trace": "collab.results.trace:TraceResult",
 }
 

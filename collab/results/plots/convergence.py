@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from collab.results import provenance
+from collab.results.convergence import BLOW_UP, loss_ceiling, steps_before_divergence
 from collab.results.curves import Curve, Wording, split
 from collab.results.plots.colours import GREY, line_styles, without_needless_marker
 from collab.results.plots.frame import Frame, bytes_along_x, check_choice, literal, log_ticks
@@ -28,19 +29,6 @@ WORDING: Wording = {
     "world_size": lambda n: provenance.count(int(n), "rank"),
     "link": lambda link: link and f"emulated {link}",
 }
-BLOW_UP = 10
-
-
-def _ceiling(loss: pd.Series) -> float:
-    finite = loss[np.isfinite(loss)]
-    first = float(finite.iloc[0]) if len(finite) else 0.0
-    return first + (BLOW_UP - 1) * (abs(first) or 1)
-
-
-def steps_before_divergence(loss: pd.Series) -> int:
-    """How many of a run's rows come before its loss is, for good, not finite or blown up."""
-    healthy = np.flatnonzero(np.isfinite(loss) & (loss <= _ceiling(loss)))
-    return int(healthy[-1]) + 1 if len(healthy) else 0
 
 
 def _draw_band(ax: Axes, rows: pd.DataFrame, x: str, y: str, **style: Any) -> None:
@@ -156,7 +144,7 @@ def draw(result: Result, ax: Axes | None, *, x: str, y: str, errors: bool, footn
     if errors:
         _draw_errors(frame, drawn, column, styles)
 
-    _scale_y(ax, pd.concat(drawn), y, max(_ceiling(rows["loss"]) for rows in drawn))
+    _scale_y(ax, pd.concat(drawn), y, max(loss_ceiling(rows["loss"]) for rows in drawn))
     if x == "bytes" and any((rows[column] > 0).any() for rows in drawn):
         bytes_along_x(ax)
     elif x == "step":

@@ -1,0 +1,71 @@
+"""`collab demo`: both experiments without a notebook, as two pictures and two saved results."""
+
+import errno
+import io
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import collab
+
+if TYPE_CHECKING:
+    from collab.results import Result
+
+_EXPERIMENTS = ("convergence", "bandwidth")
+_SEEDS = [0, 1]
+_SIZES = [4**power for power in range(4, 13)]
+_LINK = "1 Gbit/s"
+_INTERRUPTED = 130
+
+
+def _require_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except FileExistsError:
+        raise ValueError(f"cannot write to {folder}: it is not a folder") from None
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
+    for name in _EXPERIMENTS:
+        for path in (folder / f"{name}.json", folder / f"{name}.png"):
+            if path.is_dir():
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+
+
+def _write(result: "Result", stem: Path) -> None:
+    import matplotlib
+
+    from collab.results.storage import write_atomically
+
+    if result.meta.get("interrupted"):  # half an experiment must not replace a whole one
+        raise typer.Exit(_INTERRUPTED)
+    matplotlib.use("agg")
+    typer.echo(result.save(stem.with_suffix(".json")))
+    picture = io.BytesIO()
+    result.plot().figure.savefig(picture, format="png", dpi=150)  # type: ignore[union-attr]
+    typer.echo(write_atomically(stem.with_suffix(".png"), picture.getvalue()))
+
+
+def demo(
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="The folder for the pictures and results.")
+    ] = Path("collab-demo"),
+    ranks: Annotated[
+        int | None, typer.Option("--ranks", "-n", min=2, help="By default 4, or one for each GPU.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+) -> None:
+    """Train with and without error feedback, time allreduce, and draw both."""
+    _require_writable(out)
+    experiments = collab.experiments
+    typer.echo("Starting the ranks", err=True)
+    with collab.start(ranks, device) as cluster:
+        trained = experiments.convergence(cluster, "digits", seeds=_SEEDS, progress=True)
+        _write(trained, out / "convergence")
+        timed = experiments.bandwidth(
+            cluster, methods=["fp32", "1bit"], sizes=_SIZES, link=_LINK, seconds=0.1, progress=True
+        )
+        _write(timed, out / "bandwidth")
