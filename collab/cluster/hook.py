@@ -18,7 +18,7 @@ class Hook:
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._shell, self._job = kernel, kernel.shell, job()
         self._running: int | None = None
-        self._interrupted: set[int] = set()
+        self._interrupted_up_to = 0
         self._lock = threading.Lock()
         self._shown: list[BaseException] = []
 
@@ -70,7 +70,6 @@ class Hook:
         kernel.do_execute, kernel.do_apply, kernel.finish_metadata = execute, apply, finish_metadata
 
     def _begin(self) -> dict[str, Any] | None:
-        shield.depth, shield.pending = 1, False
         shield.install()  # ipykernel puts its own handler back around every request
         self._shown.clear()
         self._shell.user_ns.setdefault("comm", self._job.world)
@@ -79,8 +78,7 @@ class Hook:
             self._job.begin_cell(stamp["cell"], stamp["ranks"])
             with self._lock:
                 self._running = stamp["cell"]
-                shield.pending |= self._running in self._interrupted
-                self._interrupted = {cell for cell in self._interrupted if cell > stamp["cell"]}
+                shield.pending |= stamp["cell"] <= self._interrupted_up_to
         return stamp
 
     def _unshield(self) -> None:
@@ -114,14 +112,13 @@ class Hook:
         }
 
     def _on_interrupt(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """On the control thread. The interrupt names its cell, so it never strikes a later one."""
+        """On the control thread. It stops its cell and those queued before it, never a later one."""
         cell, place = parent["content"]["cell"], None
         with self._lock:
-            if self._running == cell:
+            self._interrupted_up_to = cell
+            if self._running is not None and self._running <= cell:
                 place = _main_threads_place()
                 shield.request()
-            else:
-                self._interrupted.add(cell)
         self._reply(stream, ident, parent, place=place)
 
     def _on_signal(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:

@@ -18,9 +18,9 @@ _CONTROLLER_FLAGS = (
     "--nodb",
     "--usethreads",
     "--log-level=WARN",
-    # An engine counts as registered only after a heartbeat. Deaths are seen by the supervisor.
+    # An engine counts as registered only after a heartbeat.
     "--ping=100",
-    "--HeartMonitor.max_heartmonitor_misses=1000000",
+    "--HeartMonitor.max_heartmonitor_misses=600",
 )
 
 

@@ -161,8 +161,8 @@ class Communicator:
             raise ValueError(f"ranks must name at least one rank, and none twice, not {chosen}")
         if name is not None and not (isinstance(name, str) and name):
             raise ValueError(f"name must be a non-empty string or None, not {name!r}")
-        place = (0, chosen.index(self.rank)) if self.rank in chosen else (None, 0)
-        return self._split(*place, name, details=("subgroup", chosen, name))
+        color, key = (0, chosen.index(self.rank)) if self.rank in chosen else (None, 0)
+        return self._split(color, key, name, details=("subgroup", chosen, name))
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """One communicator for each `color`, ordered by `key` and then rank; None for None."""

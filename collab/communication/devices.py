@@ -94,7 +94,9 @@ def identity(device: str) -> str | None:
     """What tells this GPU from the others of its host, whatever CUDA_VISIBLE_DEVICES says."""
     if device == "cpu":
         return None
-    return f"{cupy().cuda.Device(index_of(device)).pci_bus_id}/{properties(device)['uuid'].hex()}"
+    return (
+        f"{cupy().cuda.Device(index_of(device)).pci_bus_id}/{properties(device)['uuid'][:16].hex()}"
+    )
 
 
 def any_shared(placements: list[tuple[str, str | None]]) -> bool:
@@ -122,5 +124,5 @@ def pinned_like(array: Array) -> Array:
 def mark(stream: Any = None, timing: bool = False) -> Any:
     """An event that is done when the work queued so far on the stream is."""
     event = cupy().cuda.Event(disable_timing=not timing)
-    event.record(stream)
+    event.record(stream or cupy().cuda.get_current_stream())
     return event

@@ -19,6 +19,8 @@ class Shield:
         self._announced = False
 
     def install(self) -> None:
+        """Take over SIGINT, with the shield up."""
+        self.depth, self.pending, self._announced = 1, False, False
         signal.signal(signal.SIGINT, self._on_signal)
 
     def request(self) -> None:

@@ -65,7 +65,9 @@ class Job:
                 f"the {noun} ended with an async call that was never waited for; call .wait() on "
                 "the handle of:\n  " + "\n  ".join(forgotten)
             )
-        reason = error and wording.why_leaving(self.rank, error, places.of_error(error))
+        reason = None
+        if error is not None:
+            reason = wording.why_leaving(self.rank, error, places.of_error(error))
         leaving = CollectiveError()
         leaving.root_cause = reason or f"rank {self.rank} stopped waiting for this call"
         progress.settle(leaving)

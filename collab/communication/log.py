@@ -49,9 +49,9 @@ class Event(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Entry:
+class _OnGpu:
     event: Event
-    gpu_marks: Any  # CUDA events around the work, until their times have been read
+    marks: Any  # CUDA events around the work, until their times have been read
 
 
 class Log:
@@ -63,7 +63,8 @@ class Log:
         self._device = device
         self._verbose = self._callers = False
         self._labels = [""]
-        self._entries: deque[_Entry] = deque(maxlen=capacity)
+        # Plain tuples, which the garbage collector skips: it would stall a rank with a long log.
+        self._entries: deque[tuple[Any, ...] | _OnGpu] = deque(maxlen=capacity)
 
     def start(
         self,
@@ -100,24 +101,24 @@ class Log:
     def events(self) -> tuple[Event, ...]:
         """In order of completion. Reading them is what waits for the GPU; recording never does."""
         entries = list(self._entries)
-        if unread := [entry for entry in entries if entry.gpu_marks]:
+        if unread := [entry for entry in entries if isinstance(entry, _OnGpu) and entry.marks]:
             self._read_gpu_times(unread)
-        return tuple(entry.event for entry in entries)
+        return tuple(e.event if isinstance(e, _OnGpu) else Event._make(e) for e in entries)
 
-    def _read_gpu_times(self, entries: list[_Entry]) -> None:
+    def _read_gpu_times(self, entries: list[_OnGpu]) -> None:
         cuda = devices.cupy().cuda
         with cuda.Device(devices.index_of(self._device)):
             for entry in entries:
-                entry.gpu_marks[1].synchronize()
+                entry.marks[1].synchronize()
             # CUDA gives only the time between two events, so one more ties them to the clock.
             anchor = devices.mark(cuda.Stream(non_blocking=True), timing=True)
             anchor.synchronize()
             now = time.perf_counter() + _CLOCK_OFFSET
             for entry in entries:
-                first, last = entry.gpu_marks
+                first, last = entry.marks
                 began = now - cuda.get_elapsed_time(first, anchor) / 1e3
                 seconds = cuda.get_elapsed_time(first, last) / 1e3
-                entry.event, entry.gpu_marks = as_on_gpu(entry.event, began, seconds), None
+                entry.event, entry.marks = as_on_gpu(entry.event, began, seconds), None
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Mark a stretch of computation, to be shown beside the calls on the timeline."""
@@ -157,7 +158,8 @@ class Log:
     def record(self, event: Event, gpu_marks: Any = None, speaks: bool = False) -> None:
         """`event.start` is a perf_counter time; `gpu_marks` are CUDA events around the work."""
         self.dropped += len(self._entries) == self._entries.maxlen
-        self._entries.append(_Entry(event._replace(start=event.start + _CLOCK_OFFSET), gpu_marks))
+        fields = (event.op, event.label, event.start + _CLOCK_OFFSET, *event[3:])
+        self._entries.append(_OnGpu(Event._make(fields), gpu_marks) if gpu_marks else fields)
         if self._verbose and speaks:
             print(_line(event, _latency_if_known(event, gpu_marks)))
 

@@ -147,6 +147,13 @@ def test_the_stop_button_frees_the_engines(kernel):
     assert_next_cell_works(kernel)
 
 
+def test_the_stop_button_reaches_a_cell_in_the_background(kernel):
+    kernel.run("%%px --noblock\nwhile True:\n    comm.barrier()")
+    cell = kernel.run("%%px --progress-after 0\n1", interrupt_on="Still running: ranks 0-2")
+    assert "intact" in cell.error
+    assert_next_cell_works(kernel)
+
+
 def test_a_raw_call_is_reported_as_beyond_rescue_until_a_restart(kernel):
     cell = kernel.run(
         "%%px\n1 / (comm.rank - 1)\ncomm.mpi.Barrier()",

@@ -27,7 +27,7 @@ class MpiTransport:
         self.rank, self.size = mpi.rank, mpi.size
 
     def _start(self, blocking: str, nonblocking: str, block: bool, *args: Any) -> Request | None:
-        return getattr(self.mpi, blocking if block else nonblocking)(*args)  # type: ignore[no-any-return]
+        return getattr(self.mpi, blocking if block else nonblocking)(*args)
 
     def reduces(self, collective: str, dtype: str, op: str) -> bool:
         return host_library_reduces(dtype, op)

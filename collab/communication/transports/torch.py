@@ -58,7 +58,7 @@ class _Awaited:
 def _tensor(array: Array, dtype: str = "uint8") -> torch.Tensor:
     if not getattr(array.flags, "writeable", True):
         array = array.copy()  # torch has no read-only tensors
-    return as_kind(array, "torch", dtype)  # type: ignore[no-any-return]
+    return as_kind(array, "torch", dtype)
 
 
 class _TorchTransport:
@@ -153,7 +153,8 @@ class GlooTransport(_TorchTransport):
     name = "gloo"
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        super().__init__(dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size))
+        store = dist.PrefixStore("gloo", store)
+        super().__init__(dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout))
 
     def reduces(self, collective: str, dtype: str, op: str) -> bool:
         # Gloo's reduce-scatter is a whole allreduce, and cannot be polled.
@@ -173,7 +174,8 @@ class TorchNcclTransport(_TorchTransport):
     name = "torch-nccl"
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        super().__init__(dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size))
+        store, options = dist.PrefixStore("nccl", store), dist.ProcessGroupNCCL.Options()
+        super().__init__(dist.ProcessGroupNCCL(store, rank, size, options))
 
     def reduces(self, collective: str, dtype: str, op: str) -> bool:
         return dtype in (*FLOATS, "int64", "int32", "int8", "uint8")
