@@ -84,7 +84,8 @@ def clean_up(n: int) -> None:
     files = set(Path("/dev/shm").iterdir()) - before
     print(
         f"{time.perf_counter() - began:.2f} s after killing the owner: "
-        f"{sum(map(is_alive, processes))} of {len(processes)} processes and {len(files)} shared-memory files left"
+        f"{sum(map(is_alive, processes))} of {len(processes)} processes "
+        f"and {len(files)} shared-memory files left"
     )
 
 

@@ -112,7 +112,7 @@ class Hook:
         }
 
     def _on_interrupt(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """On the control thread. It stops its cell and those queued before it, never a later one."""
+        """On the control thread. It stops its cell and earlier ones, never a later one."""
         cell, place = parent["content"]["cell"], None
         with self._lock:
             self._interrupted_up_to = cell
