@@ -143,6 +143,13 @@ def test_ranks_that_take_turns_being_late_each_waited(checked):
     assert stragglers["waited_ms"].tolist() == pytest.approx([4, 4])
     assert stragglers["times_last"].tolist() == [1, 1]
     assert stragglers.finding.startswith("No rank stands out")
+    assert "latest" not in stragglers.finding
+
+
+def test_the_latest_of_ranks_that_all_waver_is_named_without_blame():
+    stragglers = trace_of(*arriving((0, 10), (8, 0))).stragglers()
+    assert stragglers.attrs["late_ranks"] == []
+    assert stragglers.finding.endswith("The latest is rank 1, by 2 ms more than the next.")
 
 
 @pytest.mark.parametrize(

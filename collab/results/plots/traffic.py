@@ -29,6 +29,9 @@ def draw(traffic: Table, ax: Axes | None, *, modelled: bool, footnote: bool) -> 
         axis.set_ticks(ticks, [str(ranks[tick]) for tick in ticks])
         axis.set_label_text(label)
     if len(ranks) <= _MOST_RANKS_WITH_FIGURES:
+        for line in (ax.axhline, ax.axvline):
+            for edge in range(1, len(ranks)):
+                line(edge - 0.5, color="#e8e8e8", linewidth=1)
         size = frame.size - (1 if len(ranks) <= 4 else 4)
         for row, column in np.argwhere(matrix):
             sent = matrix[row, column]

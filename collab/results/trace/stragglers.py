@@ -66,7 +66,12 @@ def late_ranks(rows: pd.DataFrame) -> list[int]:
 def finding(rows: pd.DataFrame, late: Sequence[int]) -> str:
     if not late:
         longest = format_seconds(rows["waited_ms"].max() / 1e3)
-        return f"No rank stands out as late. The most that any rank waited in all is {longest}."
+        words = f"No rank stands out as late. The most that any rank waited in all is {longest}."
+        lateness = rows.set_index("rank")["late_ms"].nlargest(2)
+        if (lead := lateness.iloc[0] - lateness.iloc[-1]) > _NOISE_MS:
+            by = format_seconds(lead / 1e3)
+            words += f" The latest is rank {lateness.index[0]}, by {by} more than the next."
+        return words
     chosen = rows[rows["rank"].isin(late)]
     behind = format_seconds(chosen["late_ms"].max() / 1e3)
     who = name_ranks(late).capitalize()
