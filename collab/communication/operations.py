@@ -70,11 +70,15 @@ class Operation:
         if like is not None and like.on_device:
             if blocking and peer is None and not self._late:
                 self._stream = devices.current_stream(like.kind)
-            else:
+            if self._stream is None or options.pacer:
                 self._ready.append(ready_mark(like))
 
     def steps(self) -> Steps[Any]:
         call, pacer = self.call, self.call.options.pacer
+        if pacer and self._ready:
+            # The link's time must not run out while the GPU is still computing the input.
+            yield from _until_done(self._ready[0])
+            self._begun = 0.0
         self._begun = self._begun or perf_counter()
         if call.checked:
             prepare = self._prepare if pacer or self._late else None

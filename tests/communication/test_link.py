@@ -216,6 +216,18 @@ def test_an_interrupt_ends_a_long_paced_wait(cluster, monkeypatch):
     assert cluster.run(lambda comm: comm.allreduce(filled(comm))[0]) == [10] * 4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["nccl", "mpi"])
+def test_device_arrays_are_paced(gpu_cluster, transport):
+    def work(comm):
+        with comm.using(transport=transport):
+            return float(comm.allreduce(comm.xp.asarray(filled(comm)))[0])
+
+    sums, seconds = run_timed(gpu_cluster, work, SLOW)
+    assert sums == [3, 3]
+    assert seconds >= UNIT
+
+
 def test_link_and_log_work_over_torch_distributed(mpiexec, tmp_path):
     job = mpiexec(
         2,

@@ -223,6 +223,15 @@ def test_every_view_says_what_was_dropped_and_emulated(busy, tmp_path):
     for view in views:
         assert "rank 1 dropped the oldest 7 events" in " ".join(view.split())
         assert "emulated" in view
+    for plot in (busy.plot, busy.plot_traffic):
+        assert "dropped" in plot(footnote=False).get_title()
+
+
+def test_the_command_line_draws_a_saved_trace(busy, tmp_path):
+    from collab.cli.plot import plot
+
+    plot([busy.save(tmp_path / "trace.json")], tmp_path / "trace.svg")
+    assert "waiting for a rank" in (tmp_path / "trace.svg").read_text()
 
 
 def test_labels_stay_text(busy):

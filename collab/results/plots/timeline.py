@@ -38,7 +38,9 @@ _OP_COLOURS = {
 }
 
 
-def draw(table: pd.DataFrame, ax: Axes | None, window: Window, notes: Sequence[str] | None) -> Axes:
+def draw(
+    table: pd.DataFrame, ax: Axes | None, window: Window, caveats: str, notes: Sequence[str] | None
+) -> Axes:
     left, right = _limits(table, window)
     ranks = sorted(table["rank"].unique())
     table = table.assign(row=np.searchsorted(ranks, table["rank"]))
@@ -74,7 +76,7 @@ def draw(table: pd.DataFrame, ax: Axes | None, window: Window, notes: Sequence[s
             keys.append(_draw_arrows(ax, sent))
     if links := [link for link in shown["link"].unique() if link]:
         title += f", on an emulated link of {links[0]}" if len(links) == 1 else ", emulated links"
-    frame.title(title)
+    frame.title(title + caveats)
     _legend(frame, keys)
     if notes is not None:
         frame.footnote([*hints, *notes])

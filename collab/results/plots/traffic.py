@@ -15,7 +15,7 @@ _MOST_RANKS_WITH_FIGURES = 8
 _SHADES = ListedColormap(colormaps["Blues"](np.linspace(0.15, 1, 128)))
 
 
-def draw(traffic: Table, ax: Axes | None, *, modelled: bool, footnote: bool) -> Axes:
+def draw(traffic: Table, ax: Axes | None, caveats: str, *, footnote: bool) -> Axes:
     frame = Frame(ax)
     ax, matrix, ranks = frame.ax, traffic.to_numpy(), traffic.index.tolist()
     if frame.owns_figure:
@@ -41,7 +41,7 @@ def draw(traffic: Table, ax: Axes | None, *, modelled: bool, footnote: bool) -> 
     else:
         wording = ticker.FuncFormatter(lambda value, _: format_bytes(value))
         ax.figure.colorbar(image, ax=ax, format=wording, ticks=np.linspace(0, most, 5))
-    frame.title(f"{traffic.finding}, with modelled bytes" if modelled else traffic.finding)
+    frame.title(traffic.finding + caveats)
     if footnote:
         frame.footnote(traffic.notes)
     return ax

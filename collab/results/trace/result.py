@@ -94,14 +94,15 @@ class TraceResult(Result):
         """
         from collab.results.plots.timeline import draw
 
-        return draw(self._one_run(), ax, window, self._notes() if footnote else None)
+        notes = self._notes() if footnote else None
+        return draw(self._one_run(), ax, window, self._title_caveats(), notes)
 
     def plot_traffic(self, ax: Axes | None = None, *, footnote: bool = True) -> Axes:
         """Draw `traffic()` as a grid of coloured cells, and return the Axes."""
         from collab.results.plots.traffic import draw
 
-        modelled = bool(self._one_run()["modelled"].any())
-        return draw(self.traffic(), ax, modelled=modelled, footnote=footnote)
+        modelled = ", with modelled bytes" if self._one_run()["modelled"].any() else ""
+        return draw(self.traffic(), ax, modelled + self._title_caveats(), footnote=footnote)
 
     def to_perfetto(self, path: str | PathLike[str]) -> Path:
         """Write a Chrome trace, a JSON file that https://ui.perfetto.dev opens."""
@@ -131,6 +132,11 @@ class TraceResult(Result):
         links = self.table["link"].dropna().unique() if "link" in self.table else ()
         emulated = [f"The link is emulated: {link}." for link in links if link]
         return [*emulated, *provenance.describe(self.meta)]
+
+    def _title_caveats(self) -> str:
+        """What a plot has to say even without its footnote."""
+        parts = provenance.sources(self.meta).values()
+        return " (oldest events dropped)" * any(any(part.get("dropped", ())) for part in parts)
 
     def _nothing_to_show(self, **attrs: Any) -> Table:
         table = Table.of(pd.DataFrame(), EMPTY, self._notes())
