@@ -57,7 +57,7 @@ def _align_clocks(table: pd.DataFrame, hosts: Sequence[str]) -> list[str]:
     host = table["rank"].map(dict(enumerate(hosts)))
     calls = with_moments(table[table["op"] != SPAN])
     moment = calls["matched"].where(calls["waited"].notna(), calls["end"])
-    offsets = {host.iloc[0]: 0.0}
+    offsets: dict[Any, float] = {host.iloc[0]: 0.0}
     while True:
         corrected = moment - host[calls.index].map(offsets)
         ahead = (moment - corrected.groupby(calls["call"]).transform("mean"))[corrected.isna()]
