@@ -114,12 +114,13 @@ class Hook:
     def _on_interrupt(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """On the control thread. It stops its cell and earlier ones, never a later one."""
         cell, place = parent["content"]["cell"], None
+        deaf = shield.unanswered
         with self._lock:
             self._interrupted_up_to = cell
             if self._running is not None and self._running <= cell:
                 place = _main_threads_place()
                 shield.request()
-        self._reply(stream, ident, parent, place=place)
+        self._reply(stream, ident, parent, place=place, deaf=deaf)
 
     def _on_signal(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         name = parent["content"]["sig"]

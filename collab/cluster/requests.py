@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 from ipyparallel.error import RemoteError
@@ -19,6 +20,7 @@ RESTART_HINT = "cluster.restart() starts new engines; the variables on the ranks
 Listener = Callable[[int, Any], None]
 _TICK = 0.05
 _TIME_TO_STOP = 1.5
+_ATTEMPTS = 4
 
 
 class Request:
@@ -56,8 +58,8 @@ class Request:
                 self._client.send_signal(interrupt_with, list(self._ids.values()), block=False)
                 raise
             raise self.interrupt() from None
-        except Exception:
-            if not self._engines.death():  # a listener failed: do not leave the ranks running
+        except BaseException:
+            if not self._engines.death():  # the fault is here: do not leave the ranks running
                 self.interrupt()
             raise
         finally:
@@ -101,15 +103,8 @@ class Request:
     def interrupt(self) -> KeyboardInterrupt:
         """Stop the ranks, and describe where they were."""
         with deferred_interrupts():
-            replies = {
-                rank: self._client.interrupt(self._cell, self._ids[rank]) for rank in self.running()
-            }
-            deadline = time.monotonic() + _TIME_TO_STOP
-            self.pending.wait(_TIME_TO_STOP)
-            self.pending.wait_for_output(max(min(deadline - time.monotonic(), 0.2), 0))
-            for rank, reply in replies.items():
-                place = reply.result()["content"]["place"] if reply.done() else None
-                self._places[rank] = place or "outside your code"
+            self._stop_ranks()
+        self.pending.wait_for_output(0.2)
         failures = self._failures()
         places = self._places | {r["rank"]: r["place"] for r in failures if r["place"]}
         sections = [f"the ranks were interrupted at:\n{reports.per_rank(places)}" if places else ""]
@@ -122,6 +117,23 @@ class Request:
         error = KeyboardInterrupt(message)
         error._render_traceback_ = lambda: f"KeyboardInterrupt: {message}".splitlines()  # type: ignore[attr-defined]
         return error
+
+    def _stop_ranks(self) -> None:
+        """Ask until all have stopped or are deaf. On a busy machine, a rank may only be slow."""
+        for _ in range(_ATTEMPTS):
+            replies = {
+                rank: self._client.interrupt(self._cell, self._ids[rank]) for rank in self.running()
+            }
+            wait(replies.values(), _TIME_TO_STOP)
+            answers = {r: reply.result()["content"] for r, reply in replies.items() if reply.done()}
+            for rank in replies:
+                place = answers.get(rank, {}).get("place")
+                self._places[rank] = self._places.get(rank) or place
+            if all(answers.get(rank, {}).get("deaf") for rank in self.running()):
+                break
+            if self.pending.wait(_TIME_TO_STOP):
+                break
+        self._places = {rank: place or "outside your code" for rank, place in self._places.items()}
 
     def stuck(self) -> str | None:
         """What to tell the user if some rank has not obeyed the interrupt."""

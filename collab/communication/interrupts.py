@@ -16,22 +16,22 @@ class Shield:
     def __init__(self) -> None:
         self.pending = False
         self.depth = 0
-        self._announced = False
+        self.unanswered = False  # a request whose signal Python has had no chance to handle
 
     def install(self) -> None:
         """Take over SIGINT, with the shield up."""
-        self.depth, self.pending, self._announced = 1, False, False
+        self.depth, self.pending, self.unanswered = 1, False, False
         signal.signal(signal.SIGINT, self._on_signal)
 
     def request(self) -> None:
         """Interrupt the main thread, and any other that is waiting in a call."""
-        self.pending = self._announced = True
+        self.pending = self.unanswered = True
         signal.pthread_kill(_MAIN_THREAD, signal.SIGINT)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if not self._announced:
+        if not self.unanswered:
             self.pending = True
-        self._announced = False
+        self.unanswered = False
         if self.pending and not self.depth:
             self.pending = False
             raise KeyboardInterrupt

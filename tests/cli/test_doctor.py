@@ -1,10 +1,10 @@
 import shutil
 import sys
+from importlib import import_module
 
 import pytest
 
-from collab.cli import doctor
-
+doctor = import_module("collab.cli.doctor")  # the package's own `doctor` is the command
 DOCTOR = [sys.executable, "-m", "collab.cli", "doctor"]
 
 
