@@ -41,7 +41,9 @@ class HookState:
         if not hasattr(comm, "allreduce"):
             raise TypeError(f"the first argument is the communicator, not {comm!r}")
         require_count("seed", seed, least=0)
-        as_reducer(comm, spec)  # a mistake is easier to read here than inside backward()
+        sample = as_reducer(comm, spec)
+        # State that cannot be cut up outlives a rebuild only if it covers a single parameter.
+        self._one_by_one = not hasattr(sample, "set_residual") and bool(sample.state_dict())
         self.comm, self._spec, self._seed = comm, spec, seed
         self._keys: dict[Tensor, int] = {}
         self._shapes: list[tuple[int, ...]] = []
@@ -100,6 +102,13 @@ class HookState:
 
     def _reduce(self, flat: Tensor, params: list[Tensor]) -> None:
         layout = tuple(map(self._key, params))
+        if self._one_by_one:
+            for key, piece in self._cut(flat, layout).items():
+                self._reduce_layout(piece, (key,))
+        else:
+            self._reduce_layout(flat, layout)
+
+    def _reduce_layout(self, flat: Tensor, layout: Layout) -> None:
         if layout not in self._buckets:
             parts = [old for old in self._buckets if not set(old).isdisjoint(layout)]
             covered = sorted(key for part in parts for key in part) == sorted(layout)

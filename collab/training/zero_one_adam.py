@@ -145,9 +145,10 @@ class ZeroOneAdam(CompressedOptimizer):
 
     def _meet(self, block: Block, stepping: bool) -> bool:
         """Replace each rank's move since the anchor, and the one in `scratch`, by their mean."""
-        for run in block.runs:
-            moved = torch._foreach_sub(run.weights, run.each["anchor"])
-            torch._foreach_add_(run.each["scratch"], moved)
+        if not self.in_sync:
+            for run in block.runs:
+                moved = torch._foreach_sub(run.weights, run.each["anchor"])
+                torch._foreach_add_(run.each["scratch"], moved)
         # Times the denominator, a move is a sum of momenta, which compress better.
         if not self._channel.compress(block.scratch.mul_(block.denominator)):
             return False
