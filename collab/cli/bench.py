@@ -11,8 +11,7 @@ import typer
 import collab
 from collab.costs import Link, parse_bytes
 
-# Set by mpiexec, and by srun when it starts an MPI job.
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _MOST_SIZES = 1000
 
 
@@ -37,8 +36,10 @@ def _split(values: list[str] | None) -> list[str]:
 
 def _launched_world(ranks: int | None, device: str | None) -> "collab.Communicator | None":
     """The ranks that a launcher has started, if this process is one of them."""
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
-    if tasks == 1 and not any(name in os.environ for name in _RANK_VARIABLES):
+    tasks = max(int(os.environ.get(name, 0)) for name in _SIZE_VARIABLES)
+    launched = tasks > 0 or "PMIX_RANK" in os.environ
+    # A shell inside an allocation inherits the variables of the one task that it is.
+    if not launched or (tasks == 1 and ranks not in (None, 1)):
         return None
     if device is not None:
         os.environ["COLLAB_DEVICE"] = device
@@ -48,8 +49,6 @@ def _launched_world(ranks: int | None, device: str | None) -> "collab.Communicat
             f"srun started {tasks} tasks, but each is rank 0 of 1: give srun the --mpi type that "
             "this MPI needs, such as --mpi=pmi2 or --mpi=pmix"
         )
-    if world.size == 1 and ranks not in (None, 1):
-        return None  # a shell inside an allocation inherits the launcher's variables
     return world
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from collab.algorithms.limits import TooSlow
 from collab.communication.checks.wording import name_ranks
-from collab.errors import CollectiveError, DeadlockError, MismatchError, PeerError, RankError
-from collab.exercises.trials import BASE, NotAllowed
+from collab.errors import DeadlockError, MismatchError, PeerError, RankError
+from collab.exercises.trials import BASE, NotAllowed, NotWaitedFor
 
 ONLY_MESSAGES = "Build it from comm.send, comm.recv and comm.sendrecv alone."
 UNEVEN = (
@@ -36,6 +36,10 @@ _BY_CAUSE = {
         "Every send needs one recv on the other rank. Check that all ranks loop equally often, "
         "and that you use the comm which your function is given.",
     ),
+    NotWaitedFor: (
+        "forgets an async call",
+        "Keep each handle, and wait() for it before returning.",
+    ),
     TooSlow: ("does not finish", "Look for a loop whose condition never becomes false."),
 }
 
@@ -46,8 +50,6 @@ def for_error(error: RankError) -> tuple[str, str]:
     for kind, words in _BY_CAUSE.items():
         if isinstance(cause, kind):
             return words
-    if isinstance(cause, CollectiveError) and "never waited" in str(cause):
-        return "forgets an async call", "Keep each handle, and call its wait() before returning."
     if "must be a rank from" in str(cause) or "which is this rank" in str(cause):
         return (
             "names a rank that it cannot talk to",

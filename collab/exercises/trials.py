@@ -10,6 +10,7 @@ from collab.algorithms.counting import Digest, Watched, digest, own_log
 from collab.algorithms.limits import time_limit
 from collab.communication import Communicator
 from collab.communication.arrays import Operand
+from collab.communication.progress import progress
 
 # Rank r contributes BASE**r, so the digits of a wrong sum say who was counted how often.
 BASE = 8
@@ -18,6 +19,10 @@ _DOES_NOTHING = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE", 
 
 class NotAllowed(Exception):
     """The function reached for a ready-made collective."""
+
+
+class NotWaitedFor(Exception):
+    """The function returned with async calls outstanding."""
 
 
 class Outcome(NamedTuple):
@@ -45,7 +50,14 @@ def is_blank(world: Communicator, function: Any) -> bool:
 def _call(comm: Communicator, function: Any, x: Any, timeout: float) -> tuple[Any, Digest]:
     with own_log(comm) as log, time_limit(timeout):
         log.start()
-        return function(_MessagesOnly(comm), x), digest(log.events)
+        try:
+            result = function(_MessagesOnly(comm), x)
+            if progress.unclaimed:
+                raise NotWaitedFor("\n".join(map(str, progress.unclaimed)))
+        except Exception as error:
+            progress.settle(error)  # or its async calls would finish into the learner's log
+            raise
+        return result, digest(log.events)
 
 
 def _first(world: Communicator, n: int) -> Communicator | None:

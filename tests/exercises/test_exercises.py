@@ -134,6 +134,7 @@ def test_a_name_on_the_ranks_and_the_learners_log_left_alone(cluster):
     cluster.run(start)
     assert check(cluster, RING, "my_ring")
     assert not check(cluster, RING, lambda comm, x: 1 / 0)
+    assert not check(cluster, SERVER, written(SERVER, "departure.wait()", "pass"))
     events = [("allreduce", "start"), ("allreduce", "finish")]
     assert cluster.run(finish) == [(["allreduce", "send", "split"], events)] * 4
 

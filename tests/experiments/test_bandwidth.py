@@ -77,6 +77,7 @@ def test_every_kind_of_method(cluster):
     assert level.table.checked.all() and not level.meta["notes"]
 
 
+@pytest.mark.filterwarnings("ignore::collab.errors.LinkWarning")
 def test_no_call_beats_the_link(cluster):
     link = "100 Mbit/s, 1 ms"
     table = quick(cluster, methods=["fp32", "parameter-server"], sizes=50_000, link=link).table
@@ -85,6 +86,18 @@ def test_no_call_beats_the_link(cluster):
         assert seconds > 0.9 * cost("allreduce", algorithm, 50_000, 4).seconds(link)
     with pytest.warns(LinkWarning, match="faster than this machine"):
         assert not quick(cluster, sizes="4 MiB", link="nvlink-4").table.link_kept_up.any()
+
+
+def test_time_lost_between_messages_counts_as_falling_behind_the_link(cluster):
+    def dawdles(comm, x):
+        import time
+
+        time.sleep(0.15)
+        return ring_allreduce(comm, x)
+
+    with pytest.warns(LinkWarning):
+        table = quick(cluster, methods=dawdles, sizes=64, link="1 Gbit/s, 10 ms").table
+    assert (table.rounds[0], table.link_kept_up[0]) == (6, False)
 
 
 def test_the_time_is_the_slowest_ranks(cluster):
@@ -101,6 +114,11 @@ def wrong_when_large(comm, x):
     comm.allreduce(x)
     if x.size > 100 and comm.rank == 2:
         x[-1] = 77
+
+
+def wrong_the_second_time(comm, x, seen=[]):  # noqa: B006
+    seen.append(x.size)
+    return comm.allreduce(x) if len(seen) == 1 else x
 
 
 def all_send_first(comm, x):
@@ -120,6 +138,7 @@ def one_leaves_early(comm, x):
     [
         (wrong_when_large, r"wrong result at 1 MiB .*rank 2, element \[262143\] is 77"),
         (lambda comm, x: comm.allreduce(x)[1:], r"at 64 B .*shape \(15,\), not \(16,\)"),
+        (wrong_the_second_time, "wrong result at 64 B"),
         (all_send_first, r"failed at 64 B (?s:.*)cycle"),
         (raises_on_one, r"failed at 64 B (?s:.*)ZeroDivisionError"),
         (one_leaves_early, r"failed at 64 B (?s:.*)cycle"),

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from collab.algorithms.cases import IN_PLACE, Case
+from collab.algorithms.cases import Case
 from collab.algorithms.counting import Watched, own_log, tally
 from collab.algorithms.limits import time_limit
 from collab.communication import Communicator, from_torch, init_torch
 from collab.compression.compressor import to_host
-from collab.costs import Link, cost
+from collab.costs import Cost, Link, cost
 from collab.experiments.bandwidth_sweep import methods
 
 TRANSPORTS: dict[str, dict[str, Any]] = {
@@ -27,6 +27,7 @@ TRANSPORTS: dict[str, dict[str, Any]] = {
 _FEWEST_BATCHES, _USUAL_BATCHES, _MOST_BATCHES = 3, 9, 200
 _LONGEST_BATCH = 20
 _ENOUGH_TO_CORRELATE = 4096
+_FAR_BEHIND = 2  # times the link's own time: the machine's share is then the larger
 
 
 class WrongResult(ValueError):
@@ -78,10 +79,12 @@ class _Measurement:
         self.method = methods.prepare(point.method, self.case, point.link)
         self.checked = point.checks or not self.method.ours
         self.x = self.case.new_input()
+        self.result: Any = None
 
     def row(self) -> dict[str, Any]:
         counts = self._first_call()
         warm_up, _, _ = self._batch(1)
+        self._verify()  # again: a method may keep state, and this call ran as the timed ones will
         # Sums in place grow n-fold with each call, and must stay finite.
         longest = min(_LONGEST_BATCH, 100 // self.comm.size.bit_length())
         calls = max(1, min(longest, int(self.point.seconds / _USUAL_BATCHES / warm_up)))
@@ -101,21 +104,34 @@ class _Measurement:
             "seconds_high": high,
             "codec_seconds": float(np.median(codec)),
             "compressed": methods.is_lossy(self.method),
-            "link_kept_up": bool(behind.mean() <= 0.5),
+            "link_kept_up": bool(behind.mean() <= 0.5) and not self._far_behind(median, counts),
             "checked": self.checked or self.point.link is not None,
             "calls": calls * len(batches),
         }
+
+    def _far_behind(self, seconds: float, counts: dict[str, Any]) -> bool:
+        """The pacer watches only the transfers, and would miss time lost between them."""
+        point, link = self.point, self.point.link
+        if link is None or link.within_node or self.comm.size == 1:
+            return False
+        if not math.isnan(counts["rounds"]):
+            path = Cost(counts["rounds"], counts["path_bytes"])
+        elif isinstance(point.method, str) and point.method in methods.LIBRARY:
+            path = cost(point.collective, None, point.size, self.comm.size)
+        else:
+            return False
+        return seconds > _FAR_BEHIND * path.seconds(link)
 
     def _first_call(self) -> dict[str, Any]:
         """One call with every check on, whose answer is verified and whose traffic is counted."""
         comm, method, log = self.comm, self.method, self.comm.log
         with self._on_transport():
             log.start()
-            result = method.call(Watched(comm), self.x)  # type: ignore[arg-type]
+            self.result = method.call(Watched(comm), self.x)  # type: ignore[arg-type]
             log.stop()
             events = log.events
             self._synchronise()
-        self._verify(result)
+        self._verify()
         rounds = path_bytes = math.nan
         if method.algorithm:
             formula = cost(self.point.collective, method.algorithm, self.point.size, comm.size)
@@ -143,8 +159,9 @@ class _Measurement:
         """Time calls back to back: the slowest rank's time and codec time for each, and whether
         any rank fell behind the link."""
         comm, call, x = self.comm, self.method.call, self.x
-        if self.point.collective in IN_PLACE:
+        if x is not None:
             self.case.fill(x)
+        self.result = None
         codec_before = self._codec_seconds()
         self._synchronise()
         with ExitStack() as stack:
@@ -156,7 +173,7 @@ class _Measurement:
             pacer = stack.enter_context(comm.link(self.point.link, warn=False))
             began = perf_counter()
             for _ in range(calls):
-                call(comm, x)
+                self.result = call(comm, x)
             self._synchronise()
             seconds = perf_counter() - began
         codec = self._codec_seconds() - codec_before
@@ -182,10 +199,10 @@ class _Measurement:
         with self.world.using("auto", check=True):
             return self.world.allreduce(np.array(values, float), "max", signature="timing").tolist()
 
-    def _verify(self, result: Any) -> None:
+    def _verify(self) -> None:
         """Raises on every rank if the result is wrong on any."""
         if self.method.reducer is None:
-            fault = self.case.fault(result, self.x)
+            fault = self.case.fault(self.result, self.x)
         else:
             fault = self._fault_of_mean()
         (worst,) = self._largest(self.world.size - self.world.rank if fault else 0)
