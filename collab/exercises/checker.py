@@ -97,7 +97,8 @@ class _Examiner:
             what, hint = hints.for_error(error)
             if isinstance(error.cause, trials.NotAllowed):
                 raise _Failure(f"It {what}: {error.cause}.", hint, "") from None
-            raise _Failure(f"{where}, it {what}.", uneven + hint, str(error)) from None
+            details = hints.learners_part(error)
+            raise _Failure(f"{where}, it {what}.", uneven + hint, details) from None
 
         counted = from_digests([outcome.traffic for outcome in outcomes])
         if counted.library_calls:

@@ -1,9 +1,11 @@
 """From what went wrong to what to try."""
 
+import re
 from collections.abc import Sequence
 
 from collab.algorithms.limits import TooSlow
 from collab.communication.checks.wording import name_ranks
+from collab.communication.places import is_users
 from collab.errors import DeadlockError, MismatchError, PeerError, RankError
 from collab.exercises.trials import BASE, NotAllowed, NotWaitedFor
 
@@ -62,6 +64,12 @@ def for_error(error: RankError) -> tuple[str, str]:
             "Use only the function's arguments (comm.xp is NumPy or CuPy), or import inside it.",
         )
     return "raises an error", "The traceback shows the line. print() works on the ranks too."
+
+
+def learners_part(error: RankError) -> str:
+    """The error without the frames of the checker, or of any other library."""
+    frames = re.compile(r'^( +)File "(.+)", line .*\n(?:\1 .*\n)*', re.MULTILINE)
+    return frames.sub(lambda frame: frame[0] if is_users(frame[2]) else "", str(error))
 
 
 def for_marked_sum(results: Sequence[Sequence[float]]) -> str | None:

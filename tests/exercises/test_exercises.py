@@ -145,6 +145,7 @@ def test_a_learners_words_stay_text(cluster):
 
     html = check(cluster, RING, shouts)._repr_html_()
     assert "&lt;b&gt;loud" in html and "<b>loud" not in html
+    assert "in shouts" in html and "trials.py" not in html
 
 
 def test_a_mistake_in_the_call_itself_is_an_error(cluster):

@@ -250,6 +250,17 @@ def test_the_users_log_is_left_alone_and_the_engines_stay_light(cluster):
     assert cluster.run(finish) == [(["allgather", "allreduce"], 1, False)] * 4
 
 
+def test_one_rank_sends_nothing_but_names_its_transport(on_ranks):
+    def measure(comm):
+        from collab.experiments.bandwidth_sweep import timing
+
+        point = timing.Point("allreduce", "ring", 64, "mpi", None, 1e-3, False, 1)
+        return timing.measure(comm, point)
+
+    (row,) = on_ranks(1, measure)
+    assert (row["transport"], row["wire_bytes"], row["rounds"]) == ("mpi", 0, 0)
+
+
 def test_torch_beside_mpi_and_after_a_failure(cluster):
     with pytest.raises(collab.RankError, match="ZeroDivisionError"):
         quick(cluster, methods=raises_on_one, sizes=8, transports="torch", timeout=0.3)
