@@ -17,7 +17,7 @@ from collab.experiments.arguments import distinct, require_cluster, require_rate
 from collab.experiments.bars import progress_bar
 from collab.experiments.live import LiveFigure, Runs, notebook
 from collab.experiments.methods import NEED_WARMUP, labelled
-from collab.experiments.recorder import Points
+from collab.experiments.recorder import Preview
 from collab.experiments.workloads import check_workload
 
 if TYPE_CHECKING:
@@ -97,9 +97,7 @@ class _Sweep:
         self._figure = LiveFigure(self._drawable) if live else None
 
     def run(self, plan: list[tuple[str, int, float | None]]) -> Result:
-        # A watch must not take these runs for its own.
-        listeners = self._cluster.listeners
-        others, listeners[:] = list(listeners), [self._listen]
+        self._cluster.listeners.append(self._listen)
         try:
             for label, seed, rate in plan:
                 self._bar.set_postfix_str(f"{label}, seed {seed}")
@@ -116,7 +114,7 @@ class _Sweep:
                 raise
             warnings.warn(f"{stopped} The result holds those.", stacklevel=3)
         finally:
-            listeners[:] = others
+            self._cluster.listeners.remove(self._listen)
             self._shown = self._finished
             if self._figure and self._finished.points:
                 self._figure.finish_with_cell()
@@ -141,10 +139,10 @@ class _Sweep:
             self._note(f"{label} sent nothing, so each rank trained alone.", UserWarning)
 
     def _listen(self, rank: int, item: Any) -> None:
-        if isinstance(item, Points) and item.points:
-            self._shown.add(rank, item)
+        if isinstance(item, Preview):
+            self._shown.add(rank, item.batch)
             if rank == 0:
-                self._advance(item.points[-1].step / self._settings["steps"])
+                self._advance(item.batch.points[-1].step / self._settings["steps"])
                 if self._figure:
                     self._figure.refresh()
 

@@ -126,7 +126,7 @@ class LiveFigure:
 
         from collab.results.plots.convergence import draw
 
-        options = {"x": "step", "y": "loss", "errors": False} | self._options
+        options: dict[str, Any] = {"x": "step", "y": "loss", "errors": False} | self._options
         # Not pyplot's, or the notebook would show it a second time when the cell ends.
         figure = Figure((9, 7 if options["errors"] else 5.6), layout="constrained")
         draw(result, figure.add_subplot(), footnote=footnote, **options)

@@ -67,14 +67,11 @@ class Recorder:
         accuracy = math.nan if accuracy is None else _number("accuracy", accuracy)
         with self.paused():
             self._step = self._step + 1 if step is None else int(step)
-            norms = self._error_norms() if self._error_norms else (0.0, 0.0)
-            self._points.append(Point(self._step, loss, accuracy, *norms, *self._spent))
-            if self not in _waiting:
-                _waiting.append(self)
-            if time.monotonic() >= self._post_at:
+            worker, server = self._error_norms() if self._error_norms else (0.0, 0.0)
+            self._points.append(Point(self._step, loss, accuracy, worker, server, *self._spent))
+            if due := time.monotonic() >= self._post_at:
                 self._post_at = time.monotonic() + _POST_SECONDS
-                for points in collect(self._comm):
-                    post(points)
+            self._offer(due)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -84,10 +81,8 @@ class Recorder:
             return
         if self._comm.device != "cpu":
             self._comm.xp.cuda.Device().synchronize()
-        sent, seconds = (
-            self._comm.bytes_sent - self._bytes_before,
-            time.perf_counter() - self._began,
-        )
+        seconds = time.perf_counter() - self._began
+        sent = self._comm.bytes_sent - self._bytes_before
         self._spent, self._paused = (sent, seconds), True
         try:
             yield
@@ -95,16 +90,40 @@ class Recorder:
             self._bytes_before = self._comm.bytes_sent - sent
             self._began, self._paused = time.perf_counter() - seconds, False
 
-    def _hand_over(self, everything: bool = False) -> Points:
-        first, self._handed_over = 0 if everything else self._handed_over, len(self._points)
-        if self in _waiting:
-            _waiting.remove(self)
+    def _offer(self, due: bool) -> None:
+        # Nothing tells a recorder that its loop has ended, so its last points go with another's.
+        if self not in _waiting:
+            _waiting.append(self)
+        for points in collect(self._comm) if due else ():
+            post(points)
+
+    def _hand_over(self) -> Points:
+        first, self._handed_over = self._handed_over, len(self._points)
         return Points(*self._run, first, self._points[first:])
+
+
+class Preview(NamedTuple):
+    """Points of a sweep's run, which a watch must not take for its own."""
+
+    batch: Points
+
+
+class SweepRecorder(Recorder):
+    """For `convergence`, which takes the whole run home when it ends."""
+
+    def _offer(self, due: bool) -> None:
+        if due:
+            post(Preview(self._hand_over()))
+
+    def whole_run(self) -> Points:
+        return Points(*self._run, 0, self._points)
 
 
 def collect(comm: Any) -> list[Points]:
     """The points on this rank that the notebook has not been given yet."""
-    return [recorder._hand_over() for recorder in list(_waiting)]
+    unsent = [recorder._hand_over() for recorder in _waiting]
+    _waiting.clear()
+    return unsent
 
 
 def _number(name: str, value: Any) -> float:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from collab.experiments import methods
-from collab.experiments.recorder import Points, Recorder
+from collab.experiments.recorder import Points, SweepRecorder
 
 # Kept between calls, so that a user's data crosses to the ranks once and not for every run.
 prepared: dict[str, Any] = {}
@@ -42,7 +42,7 @@ def train(comm: Any, label: str, seed: int, lr: float | None, settings: dict[str
         spec = prepared["specs"][label]
         run = Run(task, label, spec, seed=seed, warmup=settings["warmup"], lr=lr)
         rate = run.method.optimizer.param_groups[0].get("lr")
-        record = Recorder(comm, label, run.method.communicator, seed=seed, lr=rate)
+        record = SweepRecorder(comm, label, run.method.communicator, seed=seed, lr=rate)
         for step in range(steps + 1):
             try:
                 if step:
@@ -58,7 +58,7 @@ def train(comm: Any, label: str, seed: int, lr: float | None, settings: dict[str
                     comm.barrier()  # or one rank's clock would run while another is recording
                 if not math.isfinite(loss):
                     break
-    return Outcome(record._hand_over(everything=True), pacer is None or pacer.kept_up, reports)
+    return Outcome(record.whole_run(), pacer is None or pacer.kept_up, reports)
 
 
 def release(comm: Any) -> None:

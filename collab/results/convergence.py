@@ -65,6 +65,8 @@ class ConvergenceResult(Result):
         medians = ["loss", "accuracy", "total_bytes_sent", "elapsed_seconds"]
         by_method = ends.groupby(keys, sort=False, dropna=False)
         summary = by_method[medians].median().dropna(axis="columns", how="all")
+        if "total_bytes_sent" in summary:
+            summary["total_bytes_sent"] = summary["total_bytes_sent"].round().astype("Int64")
         return summary.assign(seeds=by_method.size(), diverged=by_method["diverged"].sum())
 
     def plot(  # type: ignore[override]

@@ -15,7 +15,7 @@ from collab.results.plots.colours import GREY, line_styles
 from collab.results.plots.frame import Frame, literal
 from collab.results.step_time import StepTimeResult
 
-_GROUP_WIDTH = 0.72  # of the least distance between two links
+_GROUP_WIDTH = 0.8  # of the least distance between two links
 _COMPUTE = "#d5d5d5"
 
 
@@ -24,12 +24,13 @@ def _speed(gbit_s: float) -> str:
 
 
 def _looks(part: str, colour: str) -> dict[str, Any]:
-    return {
-        "compute": {"facecolor": _COMPUTE, "edgecolor": _COMPUTE},
+    looks: dict[str, dict[str, Any]] = {
+        "compute": {"facecolor": _COMPUTE, "edgecolor": "#b0b0b0"},
         "codec": {"facecolor": to_rgba(colour, 0.15), "edgecolor": colour, "hatch": "////"},
         "wire": {"facecolor": colour, "edgecolor": colour},
         "wire, modelled": {"facecolor": "none", "edgecolor": colour},
-    }[part] | {"linewidth": 1.2}
+    }
+    return looks[part] | {"linewidth": 1.2}
 
 
 def _draw_bars(frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], colour: str) -> None:
@@ -56,8 +57,24 @@ def _draw_bars(frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], col
             textcoords="offset points",
             ha="center",
             va="bottom",
-            fontsize=frame.size - 3,
+            fontsize=frame.size - 4,
         )
+
+
+def _mark_break_even(frame: Frame, speed: float, colour: str) -> None:
+    frame.ax.axvline(speed, color=colour, linestyle="--", zorder=0.8)
+    frame.ax.annotate(
+        "break-even",
+        (speed, 0.99),
+        (-3, 0),
+        xycoords=frame.ax.get_xaxis_transform(),
+        textcoords="offset points",
+        rotation=90,
+        ha="right",
+        va="top",
+        color=colour,
+        fontsize=frame.size - 3,
+    )
 
 
 def _verdict(break_even: float) -> str:
@@ -84,8 +101,8 @@ def draw(result: StepTimeResult, ax: Axes | None, *, footnote: bool) -> Axes:
         _draw_bars(frame, table[table["method"] == method], sides, style["color"])
         label = f"{method}: {_verdict(break_even[method])}" if index else str(method)
         keys.append(Patch(color=style["color"], label=literal(label)))
-        if index and low / 10 < break_even[method] < high * 10:
-            ax.axvline(break_even[method], color=style["color"], linestyle="--", zorder=0.8)
+        if index and low / 3 < break_even[method] < high * 3:
+            _mark_break_even(frame, break_even[method], style["color"])
             low, high = min(low, break_even[method] / 1.3), max(high, break_even[method] * 1.3)
 
     modelled = not table["link_kept_up"].all()
@@ -105,7 +122,7 @@ def draw(result: StepTimeResult, ax: Axes | None, *, footnote: bool) -> Axes:
         notes = provenance.describe(result.meta)
         if modelled:
             notes.append("Hollow: the machine is slower than this link, so wire is bytes ÷ speed.")
-        if len(methods) > 1:
+        if ax.get_lines():
             notes.append(
                 f"Dashed: the break-even with {methods[0]}, worked out as bytes saved ÷ extra "
                 "codec time."
