@@ -258,6 +258,7 @@ def main() -> None:
         emulated = measure("emulated", Path(folder))
     met = shaped is None or compare(options, shaped, emulated)
     report_waiting(emulated[0]["waiting"])
+    print(f"Load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     sys.exit(not met)
 
 

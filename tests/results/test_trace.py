@@ -155,7 +155,7 @@ def test_the_latest_of_ranks_that_all_waver_is_named_without_blame():
 @pytest.mark.parametrize(
     ("late", "words"),
     [
-        ((0, 0.2, 5, 0.1), "Rank 2 is late: it was the last to reach 3 of its 3 calls, and 15 ms"),
+        ((0, 0.2, 5, 0.1), "Rank 2 is late: over 3 calls it was 15 ms behind the first"),
         ((0, 5, 0, 5.1), "Ranks 1 and 3 are late"),
         ((0, 0.1, 0.2, 0), "No rank stands out"),
     ],

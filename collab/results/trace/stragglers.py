@@ -77,8 +77,6 @@ def finding(rows: pd.DataFrame, late: Sequence[int]) -> str:
     who = name_ranks(late).capitalize()
     if len(late) > 1:
         return f"{who} are late: they reached their calls up to {behind} in all after the first."
-    last, calls = int(chosen["times_last"].iloc[0]), int(chosen["calls"].iloc[0])
-    return (
-        f"{who} is late: it was the last to reach {last:,} of its {count(calls, 'call')}, "
-        f"and {behind} in all behind the first."
-    )
+    calls = count(int(chosen["calls"].iloc[0]), "call")
+    waited = format_seconds(chosen["waited_ms"].iloc[0] / 1e3)
+    return f"{who} is late: over {calls} it was {behind} behind the first, and waited {waited}."
