@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import tempfile
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from collab.results import Result
 
 _EXPERIMENTS = ("convergence", "bandwidth")
-_SEEDS = [0, 1]
+_STEPS, _SEEDS = 400, [0, 1]
 _SIZES = [4**power for power in range(4, 13)]
 _LINK = "1 Gbit/s"
 _INTERRUPTED = 130
@@ -49,6 +50,15 @@ def _write(result: "Result", stem: Path) -> None:
     typer.echo(write_atomically(stem.with_suffix(".png"), picture.getvalue()))
 
 
+def _compile_meanwhile(device: str) -> None:
+    """On a first run, all ranks would otherwise wait while one of them compiles the kernels."""
+    from collab.communication import devices
+    from collab.compression import OneBit
+
+    if devices.resolve(device) == "cpu":
+        threading.Thread(target=OneBit.warm_up).start()
+
+
 def demo(
     out: Annotated[
         Path, typer.Option("--out", "-o", help="The folder for the pictures and results.")
@@ -62,8 +72,11 @@ def demo(
     _require_writable(out)
     experiments = collab.experiments
     typer.echo("Starting the ranks", err=True)
+    _compile_meanwhile(device)
     with collab.start(ranks, device) as cluster:
-        trained = experiments.convergence(cluster, "digits", seeds=_SEEDS, progress=True)
+        trained = experiments.convergence(
+            cluster, "digits", steps=_STEPS, seeds=_SEEDS, progress=True
+        )
         _write(trained, out / "convergence")
         timed = experiments.bandwidth(
             cluster, methods=["fp32", "1bit"], sizes=_SIZES, link=_LINK, seconds=0.1, progress=True

@@ -92,7 +92,9 @@ class _Sweep:
         self._meta: dict[str, Any] = {"kind": "convergence", "settings": settings, "notes": []}
         self._meta["environment"] = cluster.environment
         if settings["warmup"]:
-            self._note(f"The first {settings['warmup']} steps are uncompressed.")
+            but = ", ".join(settings["own_schedule"])
+            but = but and f" (own schedule: {but})"
+            self._note(f"The first {settings['warmup']} steps are uncompressed{but}.")
         self._finished, self._shown = Runs(), Runs()
         self._figure = LiveFigure(self._drawable) if live else None
 

@@ -31,7 +31,9 @@ _SHAPES = (
 def labelled(methods: Any) -> dict[str, Any]:
     """Each method under its label, checked as far as can be without the ranks."""
     if not isinstance(methods, Mapping):
-        names = distinct("methods", methods, '["fp32", "1bit"]')
+        names = distinct(
+            "methods", [methods] if isinstance(methods, str) else methods, '["fp32", "1bit"]'
+        )
         if odd := [name for name in names if not isinstance(name, str)]:
             raise TypeError(
                 f"a list of methods holds names only, so {odd[0]!r} needs a label: "

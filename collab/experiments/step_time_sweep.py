@@ -54,7 +54,7 @@ def step_time(
     meta: dict[str, Any] = {"kind": "step_time", "environment": cluster.environment}
     with progress_bar(len(specs), "step time", progress) as bar, released(cluster):
         settings = cluster.run(training_runs.prepare, workload, specs, steps, 0)[0]
-        del settings["warmup"]
+        del settings["warmup"], settings["own_schedule"]
         meta["settings"] = settings | {"methods": {k: in_words(v) for k, v in specs.items()}}
         try:
             for label in specs:

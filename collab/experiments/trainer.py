@@ -180,7 +180,8 @@ def rehearse(task: Task, specs: dict[str, Any], seed: int) -> dict[str, Any]:
         except Exception as error:
             error.add_note(f"This was method {label!r}, in the trial before the experiment.")
             raise
-        compressor = getattr(run.method.reducer, "compressor", None)
+        reducer = run.method.reducer or getattr(run.method.optimizer, "reducer", None)
+        compressor = getattr(reducer, "compressor", None)
         if isinstance(compressor, OneBit):
             scales.add(compressor.scale)
         if run.method.reducer is None:  # its first compressed step may be a long way off

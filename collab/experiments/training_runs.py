@@ -24,7 +24,8 @@ def prepare(
     with task.isolated():
         about = rehearse(task, specs, seed=0)
     prepared.update(task=task, specs=specs)
-    return about | {"steps": steps, "warmup": warmup}
+    factories = [label for label, spec in specs.items() if methods.makes_optimizer(label, spec)]
+    return about | {"steps": steps, "warmup": warmup, "own_schedule": factories}
 
 
 class Outcome(NamedTuple):

@@ -152,7 +152,7 @@ BUILT_IN: dict[str, Callable[[str], Workload]] = {
         _characters, context=32, shape=(32, 2, 1), lr={"adam": 0.01}, evaluation_rows=256
     ),
     "wide-mlp": partial(
-        _digits, by_label=False, hidden=(2048, 2048), steps=60, evaluation_rows=256
+        _digits, by_label=False, hidden=(2048, 2048), batch_size=8, steps=60, evaluation_rows=256
     ),
     "gpt": partial(
         _characters, context=256, shape=(768, 12, 12), lr={"adam": 3e-4}, evaluation_rows=64

@@ -1,3 +1,4 @@
+import io
 import os
 import signal
 import sys
@@ -128,6 +129,13 @@ def test_a_diverged_run_is_recorded_and_the_sweep_goes_on(cluster):
     assert list(result.summary()["diverged"]) == [2, 0]
     assert result.summary()["loss"]["fp32", 1e6] == np.inf
 
+    from matplotlib.figure import Figure
+
+    for x in ("step", "bytes", "seconds"):  # the last healthy point is at 0, on a log axis too
+        ax = result.plot(Figure().add_subplot(), x=x)
+        ax.figure.savefig(io.BytesIO())
+        assert "diverged on 2 of 2" in ax.get_legend().get_texts()[0].get_text()
+
 
 def test_an_optimizer_that_gives_up_has_diverged(cluster):
     def reckless(params, comm):
@@ -223,7 +231,7 @@ def test_a_model_and_data_may_live_on_the_ranks_and_are_left_alone(cluster):
         ({"workload": linear}, r"Workload\(model, data\)"),
         ({"workload": "gpt"}, "meant for GPUs"),
         ({"methods": ["fp32", "1-bit"]}, "Did you mean '1bit'"),
-        ({"methods": "fp32"}, "must be a list"),
+        ({"methods": OneBit()}, "must be a list"),
         ({"methods": []}, "empty"),
         ({"methods": ["fp32", "fp32"]}, "twice"),
         ({"methods": [TopK(0.1)]}, "needs a label"),

@@ -29,6 +29,7 @@ METHOD_COLOURS = {
     "adam": BLACK,
     "1bit-adam": BLUE,
     "naive-adam": VERMILION,
+    "1bit-adam-no-floor": VERMILION,
     "01-adam": GREEN,
     "lamb": GREY,
     "1bit-lamb": PINK,

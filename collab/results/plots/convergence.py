@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.patches import ConnectionPatch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from collab.results import provenance
@@ -42,6 +43,13 @@ def _draw_band(ax: Axes, rows: pd.DataFrame, x: str, y: str, **style: Any) -> No
     ax.plot(along, values.median(), **style)
 
 
+def _arrow_off_the_top(ax: Axes, x: float, y: float, colour: str) -> None:
+    top = ax.get_xaxis_transform()
+    arrow = ConnectionPatch((x, y), (x, 1), "data", top, axesA=ax, arrowstyle="-|>", color=colour)
+    arrow.set(mutation_scale=16, linewidth=1.5, zorder=2.5, in_layout=False)
+    ax.add_artist(arrow)
+
+
 def _draw_curve(
     frame: Frame, curve: Curve, x: str, y: str, style: dict[str, Any]
 ) -> tuple[pd.DataFrame, bool]:
@@ -65,6 +73,8 @@ def _draw_curve(
             "markeredgecolor": frame.ax.get_facecolor(),
         }
         frame.ax.plot(last[x], last[y], color=style["color"], linestyle="", zorder=3, **cross)
+        if y == "loss" and len(last):
+            _arrow_off_the_top(frame.ax, last[x].item(), last[y].item(), style["color"])
     return pd.concat(healthy), bool(diverged)
 
 
