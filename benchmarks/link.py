@@ -9,7 +9,8 @@ are MPI over shared memory, as in a notebook. The exit status is 1 if any pair d
 
 The two are not meant to be equal. tbf counts headers, 66 bytes for every 1448 of payload, and
 the acknowledgements of the other direction; the emulation counts payload. And after a pause tbf
-lets one burst through at once, which favours it at small sizes.
+lets one burst through at once, which favours it at small sizes. TCP uses CUBIC, Linux's default,
+whatever the host is set to. It needs idle cores to fill a link of 1 Gbit/s.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def ip(*arguments: str) -> None:
 
 
 @contextmanager
-def joined_namespaces() -> Iterator[list[str]]:
+def joined_namespaces(congestion: str) -> Iterator[list[str]]:
     names = [f"collab-link-{os.getpid()}-{rank}" for rank in range(2)]
     with ExitStack() as cleanup:
         for name in names:
@@ -57,6 +58,8 @@ def joined_namespaces() -> Iterator[list[str]]:
         for rank, name in enumerate(names):
             ip("-n", name, "address", "add", f"192.0.2.{rank + 1}/30", "dev", INTERFACE)
             ip("-n", name, "link", "set", INTERFACE, "up")
+            route = (f"192.0.2.{2 - rank}", "dev", INTERFACE, "congctl", congestion)
+            ip("-n", name, "route", "add", *route)
         yield names
 
 
@@ -171,7 +174,7 @@ def run_all(commands: Sequence[Sequence[str]], environment: dict[str, str]) -> N
             time.sleep(0.2)
 
 
-def measure(role: str, folder: Path) -> list[dict[str, Any]]:
+def measure(role: str, folder: Path, congestion: str) -> list[dict[str, Any]]:
     from collab.cluster.launcher import find_launcher
 
     launcher = find_launcher()
@@ -180,7 +183,7 @@ def measure(role: str, folder: Path) -> list[dict[str, Any]]:
     if role == "emulated":
         run_all([launcher.command(2, *rank)], environment)
     else:
-        with joined_namespaces() as names:
+        with joined_namespaces(congestion) as names:
             commands = [
                 ["ip", "netns", "exec", name, *rank, "--rank", str(number)]
                 for number, name in enumerate(names)
@@ -196,7 +199,8 @@ def median_seconds(ranks: list[dict[str, Any]], case: str, transfer: str) -> flo
 
 
 def compare(options: argparse.Namespace, shaped: list[Any], emulated: list[Any]) -> bool:
-    print(f"Medians of {options.repeats}. Headers add {HEADERS:.1%} to tbf's times,", end=" ")
+    print(f"Medians of {options.repeats}; TCP uses {options.congestion}.")
+    print(f"Headers add {HEADERS:.1%} to tbf's times,", end=" ")
     print(f"and its burst takes {options.burst:,} bytes' worth off.\n")
     print(f"{'link':>11}{'MB':>5}  {'transfer':<10}{'payload ms':>11}{'tbf ms':>9}", end="")
     print(f"{'emulated ms':>13}{'difference':>12}")
@@ -241,6 +245,7 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--burst", type=parse_bytes, default=BURST, help="tbf's bucket, in bytes")
+    parser.add_argument("--congestion", default="cubic", help="TCP's congestion control")
     parser.add_argument("--no-network", action="store_true")
     for name, kind in (("--role", str), ("--rank", int), ("--folder", Path)):
         parser.add_argument(name, type=kind, help=argparse.SUPPRESS)
@@ -254,8 +259,8 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the namespaces are removed
     with tempfile.TemporaryDirectory() as folder:
-        shaped = None if options.no_network else measure("shaped", Path(folder))
-        emulated = measure("emulated", Path(folder))
+        shaped = None if options.no_network else measure("shaped", Path(folder), options.congestion)
+        emulated = measure("emulated", Path(folder), options.congestion)
     met = shaped is None or compare(options, shaped, emulated)
     report_waiting(emulated[0]["waiting"])
     print(f"Load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
