@@ -118,6 +118,7 @@ def test_all_optimizers_share_the_warm_up_and_then_compress(cluster):
     assert any("floor" in entry["report"] for entry in reports)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_diverged_run_is_recorded_and_the_sweep_goes_on(cluster):
     result = convergence(
         cluster, "least-squares", methods=["fp32"], lr=[1e6, 0.05], steps=20, every=2, seeds=[3, 4]
@@ -279,7 +280,7 @@ def test_a_bad_workload_is_refused(changes, message):
         replace(Workload(linear, rows()), **changes)
 
 
-def test_the_built_in_workloads():
+def check_built_in_workloads(comm):
     import torch
 
     by_label, shuffled = Workload.named("digits"), Workload.named("digits-shuffled")
@@ -294,6 +295,10 @@ def test_the_built_in_workloads():
     model, window = text.model(), torch.from_numpy(text.data[0][:1].copy())
     np.testing.assert_array_equal(text.data[0][:, 1:], text.data[1][:, :-1])
     torch.testing.assert_close(model(window)[:, :9], model(window[:, :9]))  # it cannot see ahead
+
+
+def test_the_built_in_workloads(on_ranks):
+    on_ranks(1, check_built_in_workloads)  # where torch is loaded already
 
 
 @pytest.mark.gpu

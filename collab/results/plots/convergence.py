@@ -37,7 +37,9 @@ def _draw_band(ax: Axes, rows: pd.DataFrame, x: str, y: str, **style: Any) -> No
     steps = rows.groupby("step")
     along, values = steps[x].median(), steps[y]
     if rows["seed"].nunique() > 1:
-        ax.fill_between(along, values.min(), values.max(), color=style["color"], alpha=0.18, lw=0)
+        shown = (along > 0) | (x != "total_bytes_sent")  # that axis is logarithmic
+        band = along[shown], values.min()[shown], values.max()[shown]
+        ax.fill_between(*band, color=style["color"], alpha=0.18, lw=0)
     if len(along) == 1:
         style |= {"marker": "o", "markevery": None}
     ax.plot(along, values.median(), **style)
@@ -73,7 +75,8 @@ def _draw_curve(
             "markeredgecolor": frame.ax.get_facecolor(),
         }
         frame.ax.plot(last[x], last[y], color=style["color"], linestyle="", zorder=3, **cross)
-        if y == "loss" and len(last):
+        off_log_axis = x == "total_bytes_sent" and not last[x].any()
+        if y == "loss" and len(last) and not off_log_axis:
             _arrow_off_the_top(frame.ax, last[x].item(), last[y].item(), style["color"])
     return pd.concat(healthy), bool(diverged)
 
