@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from collab.results import Result
 
 _EXPERIMENTS = ("convergence", "bandwidth")
-_STEPS, _SEEDS = 400, [0, 1]
-_SIZES = [4**power for power in range(4, 13)]
+_STEPS, _EVERY = 400, 20
+_SIZES = [4**power for power in range(4, 12)]
 _LINK = "1 Gbit/s"
 _INTERRUPTED = 130
 
@@ -66,6 +66,7 @@ def demo(
     ranks: Annotated[
         int | None, typer.Option("--ranks", "-n", min=2, help="By default 4, or one for each GPU.")
     ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Seeds to train; two or more give bands.")] = 1,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
     """Train with and without error feedback, time allreduce, and draw both."""
@@ -75,10 +76,10 @@ def demo(
     _compile_meanwhile(device)
     with collab.start(ranks, device) as cluster:
         trained = experiments.convergence(
-            cluster, "digits", steps=_STEPS, seeds=_SEEDS, progress=True
+            cluster, "digits", steps=_STEPS, every=_EVERY, seeds=range(seeds), progress=True
         )
         _write(trained, out / "convergence")
         timed = experiments.bandwidth(
-            cluster, methods=["fp32", "1bit"], sizes=_SIZES, link=_LINK, seconds=0.1, progress=True
+            cluster, methods=["fp32", "1bit"], sizes=_SIZES, link=_LINK, seconds=0.05, progress=True
         )
         _write(timed, out / "bandwidth")
