@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     with collab.start(parser.parse_args().ranks, "cpu") as cluster:
         print(cluster)
-        for size in (8, 4 << 20, 32 << 20):
+        for size in (8, 4 << 20):
             seconds = cluster.run(measure, size)[0]
             print(
                 f"{format_bytes(size)}: median of {ROUNDS} rounds, and what the checked call adds"

@@ -1,13 +1,9 @@
 """The notebook's handle on its ranks."""
 
 import atexit
-import contextlib
-import datetime
 import operator
-import platform
 import sys
 from collections.abc import Callable
-from importlib import metadata
 from typing import TYPE_CHECKING, Any, Self
 
 from IPython.core.getipython import get_ipython
@@ -18,14 +14,13 @@ from collab.cluster.engines import Engines
 from collab.cluster.magics import Magics
 from collab.cluster.requests import RESTART_HINT, Listener, Request, deferred_interrupts
 from collab.cluster.shipping import Ref
-from collab.communication import devices
+from collab.communication import devices, environment
 from collab.communication.log import Event
 from collab.errors import ClusterError, ClusterLost, RankError
 
 if TYPE_CHECKING:
     from collab.results.trace import TraceResult
 
-_PACKAGES = ("collective-lab", "mpi4py", "numpy", "numba", "torch", "cupy-cuda12x", "cupy-cuda13x")
 _current: "Cluster | None" = None
 
 
@@ -116,22 +111,7 @@ class Cluster:
     @property
     def environment(self) -> dict[str, Any]:
         """The hardware, software and settings that a measurement on these ranks depends on."""
-        ranks = self._live_engines().ranks
-        versions = {"python": platform.python_version()}
-        for package in _PACKAGES:
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
-        return {
-            "world_size": self.size,
-            "hosts": len({who["host"] for who in ranks}),
-            "device": self.device,
-            **{key: ranks[0][key] for key in ("cpu", "cores", "gpu", "shared_gpu", "mpi")},
-            "threads_per_rank": ranks[0]["threads"],
-            "oversubscribed": any(who["oversubscribed"] for who in ranks),
-            "affinity": [who["affinity"] for who in ranks],
-            "versions": versions,
-            "date": datetime.date.today().isoformat(),
-        }
+        return environment.of_ranks(self._live_engines().ranks)
 
     def restart(self) -> None:
         """Replace the engines, whatever state they are in. Their variables are lost."""

@@ -16,6 +16,11 @@ from collab.communication import world
 def main(folder: Path) -> None:
     # The engine redirects its stderr to the notebook, which a crash would not reach in time.
     faulthandler.enable(os.dup(2), all_threads=False)
+    # Engines cannot be debugged through the notebook, so spare each the import of the debugger.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
+    import ipykernel.debugger  # noqa: F401
+
+    del sys.modules["debugpy"]
     world()
     while (connection := read_connection(folder, "engine")) is None:
         time.sleep(0.01)

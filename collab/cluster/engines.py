@@ -12,7 +12,7 @@ from collab.cluster.client import Client
 from collab.cluster.launcher import Launcher, find_launcher
 from collab.cluster.processes import Processes
 from collab.communication import places
-from collab.communication.checks.wording import name_ranks
+from collab.costs.units import name_ranks
 from collab.errors import ClusterError
 
 T = TypeVar("T")

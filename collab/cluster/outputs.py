@@ -9,7 +9,8 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display, publish_display_data
 
-from collab.communication.checks.wording import grouped, name_ranks
+from collab.communication.checks.wording import grouped
+from collab.costs.units import name_ranks
 
 _STREAMS = ("stdout", "stderr")
 _REDRAW_SECONDS = 1.0

@@ -12,7 +12,8 @@ from typing import Any
 import cloudpickle
 
 from collab.communication import places
-from collab.communication.checks.wording import grouped, name_ranks
+from collab.communication.checks.wording import grouped
+from collab.costs.units import name_ranks
 from collab.errors import CollectiveError, PeerError, RankError
 
 Report = dict[str, Any]

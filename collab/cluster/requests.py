@@ -13,7 +13,7 @@ from ipyparallel.error import RemoteError
 from collab.cluster import reports, shipping
 from collab.cluster.engines import Engines
 from collab.cluster.outputs import Outputs
-from collab.communication.checks.wording import name_ranks
+from collab.costs.units import name_ranks
 from collab.errors import ClusterLost, RankError
 
 RESTART_HINT = "cluster.restart() starts new engines; the variables on the ranks are lost."

@@ -1,7 +1,6 @@
 """What the notebook asks of an engine. All of this runs on the ranks."""
 
 import os
-import socket
 import sys
 from itertools import count
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from collab.cluster import shipping
-from collab.communication import Communicator, devices, world
+from collab.communication import Communicator, environment, world
 
 _posts = count()
 
@@ -17,28 +16,15 @@ _posts = count()
 def introduce() -> dict[str, Any]:
     """Install the hook, and say who and where this engine is."""
     from collab.cluster.hook import Hook
-    from collab.communication.job import job
-    from collab.communication.transports.mpi import library_name
 
-    this, shell = job(), get_ipython()
+    comm, shell = world(), get_ipython()
     assert shell is not None
     if not hasattr(shell, "collab_hook"):
         shell.collab_hook = Hook(shell.kernel)  # type: ignore[attr-defined]
-    device = this.family.device
-    return {
-        "rank": this.rank,
-        "size": this.size,
+    return environment.of_rank(comm.device) | {
+        "rank": comm.rank,
+        "size": comm.size,
         "pid": os.getpid(),
-        "host": socket.gethostname(),
-        "device": device,
-        "gpu": None if device == "cpu" else devices.properties(device)["name"].decode(),
-        "shared_gpu": this.family.shared_gpu,
-        "cpu": devices.cpu_name(),
-        "cores": devices.usable_cores(),
-        "affinity": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
-        "threads": int(os.environ.get("OMP_NUM_THREADS", "0").partition(",")[0] or 0) or None,
-        "oversubscribed": this.oversubscribed,
-        "mpi": library_name(),
     }
 
 

@@ -26,7 +26,7 @@ class Operand:
         self.original = x
         self._copy: Array = None
         if isinstance(x, np.ndarray):
-            if isinstance(x, np.ma.MaskedArray):
+            if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
                 raise TypeError(f"{name} is a masked array, whose mask would be lost: use filled()")
             self.kind, self.on_device = "numpy", False
             self._adopt(np.asarray(x), name)

@@ -193,14 +193,18 @@ class Progress:
             return 0.0
         return min(max(quiet / 20, _SHORTEST_NAP), _LONGEST_NAP)
 
-    def _pause(self, wanted: float, at_least: float = 0.0) -> None:
+    def _pause(self, wanted: float, in_background: bool = False) -> None:
         if wanted == MOVING:
             seconds = 0.0
         elif wanted == WAITING:
             seconds = self._backoff()
         else:
             seconds = min(wanted - perf_counter() - _WAKE_EARLY, _PACING_NAP)
-        if (seconds := max(seconds, at_least)) > 0:
+        if in_background:
+            # Always sleep, or it would fight the user's code for the GIL; a new call wakes it.
+            self._work.wait(max(seconds, _SHORTEST_NAP / 2))
+            self._work.clear()
+        elif seconds > 0:
             sleep(seconds)
         else:
             os.sched_yield()
@@ -216,8 +220,7 @@ class Progress:
             self._work.wait()
             self._work.clear()
             while self.outstanding and not self._waiters:
-                # Always sleep: a spinning thread would fight the user's code for the GIL.
-                self._pause(self.step(), at_least=_SHORTEST_NAP / 2)
+                self._pause(self.step(), in_background=True)
             nap = _LONGEST_NAP
             while self._sends_are_stuck() and not self._work.wait(nap):
                 nap = min(2 * nap, 0.25)

@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
+from itertools import groupby
 from numbers import Real
 
 _QUANTITY = re.compile(
@@ -108,3 +110,14 @@ def format_bandwidth(bytes_per_second: float, *, bits: bool = False) -> str:
     prefixes = enumerate(("", "k", "M", "G", "T"))
     value = bytes_per_second * (8 if bits else 1)
     return _scaled(value, [(1000**power, prefix + unit) for power, prefix in prefixes])
+
+
+def name_ranks(ranks: Iterable[int], last: str = ", ") -> str:
+    """Such as `rank 1` or `ranks 0, 2-5`. In a sentence, `last` can be ` and `."""
+    ordered = sorted(ranks)
+    words: list[str] = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    listed = last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f"rank{'s' if len(ordered) > 1 else ''} {listed}"

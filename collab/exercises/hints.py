@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from collab.algorithms.limits import TooSlow
-from collab.communication.checks.wording import name_ranks
 from collab.communication.places import is_users
+from collab.costs.units import name_ranks
 from collab.errors import DeadlockError, MismatchError, PeerError, RankError
 from collab.exercises.trials import BASE, NotAllowed, NotWaitedFor
 

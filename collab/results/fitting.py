@@ -97,6 +97,9 @@ def fit_curve(curve: Curve) -> Fit:
     # Libraries return at once from an empty message, so its time is not the link's latency.
     rows = rows[(rows["bytes"] > 0) & (rows["seconds"] > 0) & np.isfinite(rows["seconds"])]
     rows = rows.assign(codec=rows["codec_seconds"].fillna(0))
+    # Time follows the slowest chain of messages, which can be longer than what any rank sends.
+    if "path_bytes" in rows:
+        rows = rows.assign(wire_bytes=rows["path_bytes"].fillna(rows["wire_bytes"]))
     points = rows.groupby("bytes")[["seconds", "codec", "rounds", "wire_bytes"]].median()
     points = points[points["seconds"] > points["codec"]]
     if curve.key["collective"] not in FORMULAS:

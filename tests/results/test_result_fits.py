@@ -28,6 +28,8 @@ def test_a_learners_algorithm_is_fitted_by_what_it_sent():
     result.table = result.table.assign(method="mine", rounds=4)
     fit = result.fit().iloc[0]
     assert (fit["formula"], round(fit["latency_us"])) == ("counted rounds and bytes", 50)
+    longer = result.table.assign(path_bytes=result.table["wire_bytes"], wire_bytes=1)
+    assert type(result)(longer, result.meta).fit().iloc[0].equals(fit)
     with pytest.raises(ValueError, match=r"mine.*no formula"):
         result.predict(64)
     with pytest.warns(UserWarning, match="left out.*mine"):

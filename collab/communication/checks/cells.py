@@ -16,8 +16,8 @@ class Meeting:
     """The peers' side of one call."""
 
     cell: "Cell"
-    calls: dict[int, tuple[Signature, str, Any]] = field(default_factory=dict)
-    votes: dict[int, tuple[bool, float]] = field(default_factory=dict)
+    calls: dict[int, tuple[Signature, str, Any]]
+    votes: dict[int, tuple[bool, float]]
     withdrawn: tuple[type[CollectiveError], str] | None = None
     deadlock: str | None = None
     voted: bool = False
@@ -45,7 +45,7 @@ class Cell:
         """The record of a call, or None if this rank has been through it already."""
         meeting = self.meetings.get((channel, number))
         if meeting is None and not self.has_made(channel, number):
-            meeting = self.meetings[channel, number] = Meeting(self)
+            meeting = self.meetings[channel, number] = Meeting(self, {}, {})
         return meeting
 
 

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 _LARGEST_MESSAGE = 1 << 22
 _BYTE = MPI.BYTE
+_VERSION = 2  # later ones keep a table of shared objects, which costs more than it saves here
 
 
 class Mailbox:
@@ -26,7 +27,7 @@ class Mailbox:
         self._inbox.Start()
 
     def send(self, message: tuple[Any, ...], ranks: Iterable[int]) -> None:
-        data = marshal.dumps(message)
+        data = marshal.dumps(message, _VERSION)
         for rank in ranks:
             request = self._mpi.Isend((data, _BYTE), rank)
             if not request.Test():

@@ -20,6 +20,7 @@ from collab.communication.checks.mailbox import Mailbox
 from collab.communication.checks.stalls import DEADLOCK, PROBE, StallWatch
 from collab.communication.checks.wording import Wait
 from collab.communication.progress import progress
+from collab.costs.units import name_ranks
 from collab.errors import (
     CollectiveError,
     CollectiveTimeout,
@@ -94,19 +95,26 @@ class MpiMatcher:
             self._watch.on_deadlock(cell, [Wait(*wait) for wait in message[3]])
         return True
 
-    def _tell(self, kind: int, call: Call, content: tuple[object, ...]) -> None:
+    def _withdraw(self, call: Call, kind: type[BaseException], reason: str) -> None:
         key = (call.channel, call.number)
-        self.mailbox.send((kind, call.cell, self._rank, key, content), call.peers)
+        self.mailbox.send(
+            (_WITHDRAW, call.cell, self._rank, key, (kind.__name__, reason)), call.peers
+        )
 
     def post(self, call: Call) -> None:
-        cell = self.cell
-        call.cell, call.number = cell.number, cell.counts.get(call.channel, 0)
-        call.meeting = cell.meeting(call.channel, call.number)
-        if call.checked:
-            self._tell(_CALL, call, (call.signature, call.where, call.offer))
+        cell, channel = self.cell, call.channel
+        call.cell = cell.number
+        call.number = number = cell.counts.get(channel, 0)
+        key = (channel, number)
+        if call.checked:  # first, so that the message travels while the books are kept
+            description = (call.signature, call.where, call.offer)
+            self.mailbox.send((_CALL, cell.number, self._rank, key, description), call.peers)
         elif not call.options.lockstep:
             cell.unchecked = True
-        cell.counts[call.channel] = call.number + 1
+        call.meeting = cell.meetings.get(key) or cell.meetings.setdefault(
+            key, Meeting(cell, {}, {})
+        )
+        cell.counts[channel] = number + 1
         cell.last_call = call
 
     def agree(self, call: Call, prepare: Callable[[], float] | None) -> Steps[None]:
@@ -130,14 +138,17 @@ class MpiMatcher:
             call.offers = {**offers, self._rank: call.offer}
             delay = float(prepare())
         meeting.voted = True
-        self._tell(_VOTE, call, (may_block, delay))
+        vote = (_VOTE, call.cell, self._rank, (call.channel, call.number), (may_block, delay))
+        self.mailbox.send(vote, call.peers)
         while len(meeting.votes) < expected:
             if meeting.withdrawn is not None:
                 raise _failure(call, *meeting.withdrawn)
             if not self.poll(tries):
                 yield WAITING
         for they_may_block, their_delay in meeting.votes.values():
-            may_block, delay = may_block and they_may_block, max(delay, their_delay)
+            may_block &= they_may_block
+            if their_delay > delay:
+                delay = their_delay
         call.committed, call.may_block, call.arrival = True, may_block, call.matched + delay
 
     def check(self, call: Call) -> None:
@@ -152,10 +163,10 @@ class MpiMatcher:
         if meeting.calls and not call.checked:
             raise MismatchError(
                 f"rank {self._rank} has check=False in {call.describe()} at {call.where}, "
-                f"but {wording.name_ranks(meeting.calls)} did not turn checks off"
+                f"but {name_ranks(meeting.calls)} did not turn checks off"
             )
         if not cell.ranks.issuperset(call.peers):
-            absent = wording.name_ranks(set(call.peers) - cell.ranks)
+            absent = name_ranks(set(call.peers) - cell.ranks)
             raise _failure(call, PeerError, f"--targets leaves {absent} out of this cell")
         for rank, (reason, counts) in cell.ended.items():
             made = (
@@ -165,7 +176,7 @@ class MpiMatcher:
                 raise _failure(call, PeerError, reason)
         timeout = call.options.timeout
         if timeout is not None and perf_counter() - call.started > timeout and missing(call):
-            late = wording.name_ranks(missing(call)) if call.checked else "the others"
+            late = name_ranks(missing(call)) if call.checked else "the others"
             reason = f"rank {self._rank} gave up waiting for {late} after {timeout:g} s"
             raise _failure(call, CollectiveTimeout, reason)
 
@@ -175,10 +186,10 @@ class MpiMatcher:
         if error is None or (meeting.voted and not call.committed):
             return
         if isinstance(error, DeadlockError | MismatchError):
-            self._tell(_WITHDRAW, call, (type(error).__name__, str(error)))
+            self._withdraw(call, type(error), str(error))
         else:
             kind = CollectiveTimeout if isinstance(error, CollectiveTimeout) else PeerError
-            self._tell(_WITHDRAW, call, (kind.__name__, wording.why_leaving(self._rank, error)))
+            self._withdraw(call, kind, wording.why_leaving(self._rank, error))
 
     def stalled(self, calls: Sequence[Call]) -> None:
         self._watch.stalled(calls)

@@ -15,6 +15,7 @@ from collab.communication.calls import Call
 from collab.communication.checks import wording
 from collab.communication.checks.cells import Cell, missing
 from collab.communication.checks.wording import Wait
+from collab.costs.units import name_ranks
 
 NOTICE_AFTER = 3.0
 PROBE, DEADLOCK = "probe", "deadlock"
@@ -89,7 +90,7 @@ class StallWatch:
         if (call.where, call.channel) not in cell.notices:
             cell.notices.add((call.where, call.channel))
             print(
-                f"Still waiting for {wording.name_ranks(late)}: {wording.name_ranks(present)} in "
+                f"Still waiting for {name_ranks(late)}: {name_ranks(present)} in "
                 f"{call.describe()} at {call.where}",
                 file=sys.stderr,
                 flush=True,

@@ -18,19 +18,6 @@ class Wait(NamedTuple):
     where: str
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as `rank 1` or `ranks 0, 2-5`."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(words)}"
-
-
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Items with equal keys together, in the order of their first appearance."""
     groups: dict[Hashable, list[T]] = {}

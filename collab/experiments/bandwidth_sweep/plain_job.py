@@ -1,12 +1,12 @@
 """The ranks of a plain MPI job, standing in for a cluster. Every rank runs the sweep itself."""
 
-import datetime
-import platform
+import json
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
-from collab.communication import Communicator, devices
+import numpy as np
+
+from collab.communication import Communicator, environment
 
 
 class PlainJob:
@@ -19,26 +19,8 @@ class PlainJob:
 
     @property
     def environment(self) -> dict[str, Any]:
-        """Those keys of `Cluster.environment` that a rank knows without asking the others."""
-        device = self._comm.device
-        known = {
-            "world_size": self.size,
-            "device": self.device,
-            "cpu": devices.cpu_name(),
-            "cores": devices.usable_cores(),
-            "gpu": None if device == "cpu" else devices.properties(device)["name"].decode(),
-            "versions": {"python": platform.python_version()}
-            | {name: metadata.version(name) for name in ("collective-lab", "mpi4py", "numpy")},
-            "date": datetime.date.today().isoformat(),
-        }
-        if not hasattr(self._comm, "mpi"):
-            return known
-        from collab.communication.job import job
-        from collab.communication.transports.mpi import library_name
-
-        return known | {
-            "hosts": len(set(job().hosts)),
-            "shared_gpu": job().family.shared_gpu,
-            "oversubscribed": job().oversubscribed,
-            "mpi": library_name(),
-        }
+        """As `Cluster.environment`. All ranks ask for it together."""
+        mine = json.dumps(environment.of_rank(self._comm.device)).encode()
+        with self._comm.using("auto"):
+            texts = self._comm.allgatherv(np.frombuffer(mine, np.uint8))
+        return environment.of_ranks([json.loads(text.tobytes()) for text in texts])

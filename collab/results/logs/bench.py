@@ -21,8 +21,8 @@ _FLAGS = {"compressed": bool, "model": bool}
 _COLUMNS = (
     ("bytes", "size", "(B)", 1, 0),
     ("seconds", "time", "(us)", 1e-6, 3),
-    ("algbw_gb_s", "algbw", "(GB/s)", 1, 3),
-    ("busbw_gb_s", "busbw", "(GB/s)", 1, 3),
+    ("algbw_gb_s", "algbw", "(GB/s)", 1, 6),
+    ("busbw_gb_s", "busbw", "(GB/s)", 1, 6),
     ("seconds_low", "low", "(us)", 1e-6, 2),
     ("seconds_high", "high", "(us)", 1e-6, 2),
     ("codec_seconds", "codec", "(us)", 1e-6, 2),

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from collab.costs import format_seconds
+from collab.costs.units import name_ranks
 from collab.results.provenance import count
 from collab.results.trace.events import SPAN, format_sends, with_moments
 from collab.results.trace.result import TraceResult
-from collab.results.trace.tables import name_ranks
 
 _DTYPES = {
     **dict.fromkeys(("rank", "bytes", "bytes_sent", "group_size"), "int64"),
@@ -45,7 +45,7 @@ def from_logs(
 
 
 def _dropped_note(dropped: Sequence[int]) -> str:
-    ranks = name_ranks([rank for rank, number in enumerate(dropped) if number])
+    ranks = name_ranks([rank for rank, number in enumerate(dropped) if number], " and ")
     return (
         f"The log was full, so {ranks} dropped the oldest {count(sum(dropped), 'event')}: "
         "raise capacity in comm.log.start() to keep them."
@@ -72,5 +72,7 @@ def _align_clocks(table: pd.DataFrame, hosts: Sequence[str]) -> list[str]:
         largest = format_seconds(shift.abs().max())
         notes.append(f"The hosts' clocks, up to {largest} apart, were aligned on shared calls.")
     if apart := sorted(set(table["rank"][shift.isna()])):
-        notes.append(f"No shared call ties the clock of {name_ranks(apart)} to the others'.")
+        notes.append(
+            f"No shared call ties the clock of {name_ranks(apart, ' and ')} to the others'."
+        )
     return notes

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import pandas as pd
 
 from collab.costs import format_seconds
+from collab.costs.units import name_ranks
 from collab.results.provenance import count
 from collab.results.trace.events import MESSAGES, SPAN
 from collab.results.trace.summary import trimmed_mean
-from collab.results.trace.tables import name_ranks
 
 # No rank can finish one of these before the last has joined.
 _ALL_WAIT = ("allreduce", "allgather", "allgatherv", "alltoall", "reduce_scatter", "barrier")
@@ -74,7 +74,7 @@ def finding(rows: pd.DataFrame, late: Sequence[int]) -> str:
         return words
     chosen = rows[rows["rank"].isin(late)]
     behind = format_seconds(chosen["late_ms"].max() / 1e3)
-    who = name_ranks(late).capitalize()
+    who = name_ranks(late, " and ").capitalize()
     if len(late) > 1:
         return f"{who} are late: they reached their calls up to {behind} in all after the first."
     calls = count(int(chosen["calls"].iloc[0]), "call")

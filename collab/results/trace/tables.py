@@ -1,24 +1,13 @@
 """A DataFrame that shows its finding above it and its caveats beneath."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
-from itertools import groupby
 from typing import Any
 
 import pandas as pd
 
 _MAX_ROWS = 60
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """Such as "rank 2" or "ranks 0-3 and 7", from ascending ranks."""
-    words: list[str] = []
-    for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in pairs]
-        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-    return f"rank{'s' if len(ranks) > 1 else ''} {listed}"
 
 
 def _figure(value: float) -> str:

@@ -1,0 +1,57 @@
+"""The hardware, software and settings that a measurement depends on."""
+
+import contextlib
+import datetime
+import os
+import platform
+import socket
+import sys
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from collab.communication import devices
+
+_PACKAGES = ("collective-lab", "mpi4py", "numpy", "numba", "torch", "cupy-cuda12x", "cupy-cuda13x")
+
+
+def of_rank(device: str) -> dict[str, Any]:
+    """What this process knows of itself, as plain data."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    mpi = sys.modules.get("collab.communication.transports.mpi")
+    return {
+        "host": socket.gethostname(),
+        "device": device.partition(":")[0],
+        "gpu": None if device == "cpu" else devices.properties(device)["name"].decode(),
+        "gpu_identity": devices.identity(device),
+        "cpu": devices.cpu_name(),
+        "cores": devices.usable_cores(),
+        "affinity": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        "threads_per_rank": int(threads) if threads.isdigit() else None,
+        "mpi": mpi and mpi.library_name(),
+    }
+
+
+def of_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """Every rank's `of_rank` summed up, as results record it."""
+    hosts = [rank["host"] for rank in ranks]
+    alike = ("device", "gpu", "cpu", "cores", "threads_per_rank", "mpi")
+    return {
+        "world_size": len(ranks),
+        "hosts": len(set(hosts)),
+        **{key: ranks[0][key] for key in alike},
+        "shared_gpu": devices.any_shared([(rank["host"], rank["gpu_identity"]) for rank in ranks]),
+        "oversubscribed": any(hosts.count(rank["host"]) > rank["cores"] for rank in ranks),
+        "affinity": [rank["affinity"] for rank in ranks],
+        "versions": dict(_versions()),
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
