@@ -27,6 +27,7 @@ def test_results_rounds_and_bytes(on_ranks, n):
     assert all(on_ranks(n, check_same_bits))
 
 
+@pytest.mark.slow
 def test_five_to_seven_ranks(mpiexec):
     job = mpiexec(
         7,

@@ -8,6 +8,7 @@ doctor = import_module("collab.cli.doctor")  # the package's own `doctor` is the
 DOCTOR = [sys.executable, "-m", "collab.cli", "doctor"]
 
 
+@pytest.mark.slow
 def test_a_working_machine_passes(run_job):
     job = run_job(DOCTOR)
     assert job.returncode == 0, job.stdout + job.stderr

@@ -59,6 +59,7 @@ def test_error_feedback_rescues_one_bit_on_sorted_digits(cluster, tmp_path):
     assert cluster.run(lambda comm: heavy & set(sys.modules)) == [set()] * 4
 
 
+@pytest.mark.slow
 def test_one_bit_adam_matches_adam_on_the_transformer_and_naive_compression_does_not(cluster):
     methods = ["adam", "1bit-adam", "naive-adam"]
     result = convergence(cluster, "characters", methods=methods, seeds=[0], every=60)

@@ -77,6 +77,7 @@ cluster.stop()""",
 }
 
 
+@pytest.mark.slow
 def test_a_saved_notebook_has_one_picture_for_each_experiment(monkeypatch):
     import nbformat
     from jupyter_client import AsyncKernelManager

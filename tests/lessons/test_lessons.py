@@ -88,7 +88,11 @@ def test_lesson_has_heading(path, heading):
 
 
 @pytest.mark.timeout(330)
-@pytest.mark.parametrize("path", LESSONS, ids=name_of)
+@pytest.mark.parametrize(
+    "path",
+    [*LESSONS[:3], *(pytest.param(path, marks=pytest.mark.slow) for path in LESSONS[3:])],
+    ids=name_of,
+)
 def test_lesson_runs_top_to_bottom(path, tmp_path):
     copy = shutil.copytree(FOLDER, tmp_path / "lessons") / path.name
     mark = uuid.uuid4().hex

@@ -244,6 +244,7 @@ TORCHRUN_SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_under_plain_torchrun(tmp_path, run_job):
     script = tmp_path / "train.py"
     script.write_text(textwrap.dedent(TORCHRUN_SCRIPT))

@@ -109,6 +109,7 @@ def slow(*values):
         slow("OneBitLamb", LAMB, 10, 0.25),
     ],
 )
+@pytest.mark.slow
 def test_the_relu_digits_net_trains_on_every_seed(cluster, digits, name, options, seeds, most):
     for seed in range(seeds):
         loss, floored, (report,) = cluster.run(train_digits, digits, name, seed, **options)[0]
