@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from IPython.core.getipython import get_ipython
 
 from collab.cluster import services, shipping
-from collab.cluster.client import Client
 from collab.cluster.engines import Engines
-from collab.cluster.magics import Magics
 from collab.cluster.requests import RESTART_HINT, Listener, Request, deferred_interrupts
 from collab.cluster.shipping import Ref
 from collab.communication import devices, environment
@@ -19,6 +17,8 @@ from collab.communication.log import Event
 from collab.errors import ClusterError, ClusterLost, RankError
 
 if TYPE_CHECKING:
+    from collab.cluster.client import Client
+    from collab.cluster.magics import Magics
     from collab.results.trace import TraceResult
 
 _current: "Cluster | None" = None
@@ -104,7 +104,7 @@ class Cluster:
         return from_logs(logs, Event._fields, hosts, self.environment)
 
     @property
-    def client(self) -> Client:
+    def client(self) -> "Client":
         """The ipyparallel client."""
         return self._live_engines().client
 
@@ -135,6 +135,8 @@ class Cluster:
             engines.stop()
 
     def _activate(self) -> None:
+        from collab.cluster.magics import Magics
+
         if (shell := get_ipython()) is not None:
             self._magics = self._magics or Magics(shell, self)
             shell.register_magics(self._magics)

@@ -13,7 +13,8 @@ from collab.cluster.processes import read_connection
 from collab.communication import world
 
 
-def main(folder: Path) -> None:
+def main() -> None:
+    folder = Path(sys.argv[1])
     # The engine redirects its stderr to the notebook, which a crash would not reach in time.
     faulthandler.enable(os.dup(2), all_threads=False)
     # Engines cannot be debugged through the notebook, so spare each the import of the debugger.
@@ -36,7 +37,3 @@ def main(folder: Path) -> None:
             "--IPEngine.max_heartbeat_misses=0",
         ]
     )
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

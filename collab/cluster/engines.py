@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import psutil
 
 from collab.cluster import services
-from collab.cluster.client import Client
 from collab.cluster.launcher import Launcher, find_launcher
 from collab.cluster.processes import Processes
 from collab.communication import places
@@ -20,7 +19,6 @@ _START_SECONDS = 120
 
 
 class Engines:
-    client: Client
     ranks: list[dict[str, Any]]
 
     def __init__(self, n: int, device: str) -> None:
@@ -29,6 +27,9 @@ class Engines:
         self._death: str | None = None
         self._processes = Processes(self._launcher, n, device)
         try:
+            # Only now, so that loading ipyparallel here overlaps with the engines' start.
+            from collab.cluster.client import Client
+
             self.client = Client(self._await("the controller", self._processes.connection))
             self._await(f"{n} engines", lambda: len(self.client.ids) >= n)
             ids = self.client.ids

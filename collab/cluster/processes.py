@@ -33,9 +33,14 @@ class Processes:
         python = (sys.executable, "-P")
         profile = f"--profile-dir={self.folder}"
         commands = {
-            "controller": [*python, "-m", "ipyparallel.controller", profile, *_CONTROLLER_FLAGS],
+            "controller": [
+                *python,
+                *_main_of("ipyparallel.controller.app"),
+                profile,
+                *_CONTROLLER_FLAGS,
+            ],
             "engines": launcher.command(
-                n, *python, "-m", "collab.cluster.engine", str(self.folder)
+                n, *python, *_main_of("collab.cluster.engine"), str(self.folder)
             ),
         }
         environment = launcher.environment(n, device)
@@ -99,3 +104,11 @@ def read_connection(folder: Path, role: str) -> dict[str, Any] | None:
         return dict(json.loads((folder / "security" / f"ipcontroller-{role}.json").read_text()))
     except (OSError, ValueError):
         return None
+
+
+def _main_of(module: str) -> tuple[str, str]:
+    """Collecting garbage during the imports would only slow the start."""
+    return (
+        "-c",
+        f"import gc; gc.disable(); import {module} as m; gc.freeze(); gc.enable(); m.main()",
+    )

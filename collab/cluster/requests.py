@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from typing import Any
 
-from ipyparallel.error import RemoteError
-
 from collab.cluster import reports, shipping
 from collab.cluster.engines import Engines
 from collab.cluster.outputs import Outputs
@@ -75,8 +73,8 @@ class Request:
         found = []
         for rank, future in self._futures.items():
             result = future.result() if future.done() else None
-            if isinstance(result, RemoteError) and "collab" in result.engine_info:
-                found.append(result.engine_info["collab"])
+            if isinstance(result, Exception) and "collab" in getattr(result, "engine_info", {}):
+                found.append(vars(result)["engine_info"]["collab"])
             elif isinstance(result, Exception):
                 raise RankError(f"rank {rank} did not run this: {result}", (rank,), result)
         return found
