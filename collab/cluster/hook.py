@@ -118,7 +118,8 @@ class Hook:
         with self._lock:
             self._interrupted_up_to = cell
             if self._running is not None and self._running <= cell:
-                place = _main_threads_place()
+                # Walking the stack of a thread that is running can crash Python 3.11.
+                place = _main_threads_place() if deaf else None
                 shield.request()
         self._reply(stream, ident, parent, place=place, deaf=deaf)
 

@@ -103,9 +103,13 @@ class Request:
         with deferred_interrupts():
             self._stop_ranks()
         self.pending.wait_for_output(0.2)
+        if death := self._engines.death():
+            raise ClusterLost(f"{death}\n\n{RESTART_HINT}")
         failures = self._failures()
         places = self._places | {r["rank"]: r["place"] for r in failures if r["place"]}
-        sections = [f"the ranks were interrupted at:\n{reports.per_rank(places)}" if places else ""]
+        sections = [
+            "the ranks were interrupted" + (f" at:\n{reports.per_rank(places)}" if places else ".")
+        ]
         if earlier := [
             r for r in failures if not r["released"] and r["kind"] != "KeyboardInterrupt"
         ]:
@@ -129,9 +133,9 @@ class Request:
                 self._places[rank] = self._places.get(rank) or place
             if all(answers.get(rank, {}).get("deaf") for rank in self.running()):
                 break
-            if self.pending.wait(_TIME_TO_STOP):
+            if self.pending.wait(_TIME_TO_STOP) or self._engines.death():
                 break
-        self._places = {rank: place or "outside your code" for rank, place in self._places.items()}
+        self._places = {rank: self._places.get(rank) or "place unknown" for rank in self.running()}
 
     def stuck(self) -> str | None:
         """What to tell the user if some rank has not obeyed the interrupt."""
