@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,11 @@ def has_gpu():
     from collab.communication.devices import gpu_count
 
     return gpu_count() > 0 and find_spec("cupy") is not None
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, and some tests interrupt themselves.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
