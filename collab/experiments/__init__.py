@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collab.experiments.bandwidth_sweep.sweep import bandwidth
+    from collab.experiments.bucket_sweep import buckets
     from collab.experiments.convergence_sweep import convergence
     from collab.experiments.live import watch
+    from collab.experiments.memory_sweep import memory
     from collab.experiments.recorder import Recorder
+    from collab.experiments.roofline_sweep import roofline
     from collab.experiments.step_time_sweep import step_time
     from collab.experiments.workloads import Workload
 
@@ -15,7 +18,10 @@ __all__ = [
     "Recorder",
     "Workload",
     "bandwidth",
+    "buckets",
     "convergence",
+    "memory",
+    "roofline",
     "step_time",
     "watch",
 ]
@@ -24,7 +30,10 @@ __all__ = [
 # with one of these, or importing it would put the module in the function's place.
 _HOMES = {
     "bandwidth": "bandwidth_sweep.sweep",
+    "buckets": "bucket_sweep",
     "convergence": "convergence_sweep",
+    "memory": "memory_sweep",
+    "roofline": "roofline_sweep",
     "step_time": "step_time_sweep",
     "watch": "live",
     "Recorder": "recorder",

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 # `Result(table, meta)` makes the subclass listed here for `meta["kind"]`.
 KINDS = {
     "bandwidth": "collab.results.bandwidth:BandwidthResult",
+    "buckets": "collab.results.buckets:BucketResult",
     "convergence": "collab.results.convergence:ConvergenceResult",
+    "memory": "collab.results.memory:MemoryResult",
+    "roofline": "collab.results.roofline:RooflineResult",
     "step_time": "collab.results.step_time:StepTimeResult",
     "trace": "collab.results.trace:TraceResult",
 }
