@@ -1,11 +1,13 @@
 """The calls that ranks make together."""
 
+import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from numbers import Real
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -22,6 +24,10 @@ from collab.costs.links import Link
 _TRANSPORTS = ("auto", "mpi", "nccl")
 _KEEP: Any = type("Keep", (), {"__repr__": lambda _: "<unchanged>"})()
 
+# A torch operator takes only tensors, numbers and text, so a graph names its group by a key.
+by_key: "WeakValueDictionary[str, Communicator]" = WeakValueDictionary()
+_numbers = itertools.count()
+
 
 class Communicator:
     """A group of ranks. Get one from `collab.world()`, `collab.from_torch()` or `subgroup`.
@@ -34,6 +40,8 @@ class Communicator:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._family = group.family
+        self._key = f"{group.name}#{next(_numbers)}"
+        by_key[self._key] = self
 
     @property
     def rank(self) -> int:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from collab.training.hook import ddp_hook
     from collab.training.onebit_adam import OneBitAdam
     from collab.training.onebit_lamb import OneBitLamb
-    from collab.training.operators import allgather, allreduce, reduce_scatter
+    from collab.training.operators import allgather, allreduce, reduce_scatter, replicate
     from collab.training.sparse import sparse_allreduce
     from collab.training.variance import FreezeWarning
     from collab.training.zero import ShardedDataParallel, ShardedOptimizer
@@ -29,6 +29,7 @@ __all__ = [
     "compile",
     "ddp_hook",
     "reduce_scatter",
+    "replicate",
     "sparse_allreduce",
 ]
 
@@ -39,7 +40,7 @@ _HOMES = {
     "hook": ("ddp_hook",),
     "onebit_adam": ("OneBitAdam",),
     "onebit_lamb": ("OneBitLamb",),
-    "operators": ("allgather", "allreduce", "reduce_scatter"),
+    "operators": ("allgather", "allreduce", "reduce_scatter", "replicate"),
     "sparse": ("sparse_allreduce",),
     "variance": ("FreezeWarning",),
     "zero": ("ShardedDataParallel", "ShardedOptimizer"),
