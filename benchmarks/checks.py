@@ -21,7 +21,10 @@ def measure(comm: Any, size: int) -> dict[str, list[float]]:
     """Seconds per allreduce. The ways take turns, so that they all see the same noise."""
     from mpi4py import MPI
 
-    x, calls = np.zeros(size // 4, np.float32), max(200 * 2**14 // (size + 2**14), 8)
+    x, calls = (
+        np.zeros(size // 4, np.float32),
+        max(200 * 2**14 // (size + 2**14), 2**25 // max(size, 2**22), 1),
+    )
 
     def ours() -> None:
         comm.allreduce(x)
@@ -50,7 +53,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     with collab.start(parser.parse_args().ranks, "cpu") as cluster:
         print(cluster)
-        for size in (8, 4 << 20):
+        for size in (8, 4 << 20, 16 << 20, 64 << 20):
             seconds = cluster.run(measure, size)[0]
             print(
                 f"{format_bytes(size)}: median of {ROUNDS} rounds, and what the checked call adds"

@@ -166,30 +166,50 @@ def cycle(cluster: collab.Cluster, seed: int, fault: str) -> float:
     raise AssertionError(f"seed {seed} with fault {fault!r} ended with: {message}")
 
 
+def soak(
+    cluster: collab.Cluster, rng: random.Random, faults: list[str], cycles: int
+) -> dict[str, list[float]]:
+    """Run and audit `cycles` programs. Returns the seconds that each took, by its fault."""
+    seconds, memory = defaultdict(list), []
+    for number in range(1, cycles + 1):
+        faulthandler.dump_traceback_later(60, exit=True)  # a hang
+        fault = rng.choice(faults)
+        seconds[fault].append(cycle(cluster, rng.randrange(10**6), fault))
+        if number % max(cycles // 10, 1) == 0:
+            wrong, violations, resident = zip(*cluster.run(audit), strict=True)
+            assert not any(wrong), wrong
+            assert max(violations) < 1e-2, violations
+            memory.append(max(resident) / 2**20)
+    faulthandler.cancel_dump_traceback_later()
+    print(f"no wrong value; error feedback conserved to {max(violations):.1e}")
+    print("largest engine, MiB:", *(f"{size:.1f}" for size in memory))
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cycles", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rng, seconds, memory = random.Random(arguments.seed), defaultdict(list), []
+    rng, checked = random.Random(arguments.seed), [name for name in FAULTS if name != "unchecked"]
+    # Apart, because MPI never gives back the buffers of a transfer abandoned under check=False.
+    phases = {
+        "with checks": (checked, arguments.cycles),
+        "with a fault under check=False in every second": (
+            checked + ["unchecked"] * len(checked),
+            max(arguments.cycles // 5, 10),
+        ),
+    }
     with collab.start(4, "cpu") as cluster:
         print(cluster)
         cluster.run(set_up)
-        for number in range(1, arguments.cycles + 1):
-            faulthandler.dump_traceback_later(60, exit=True)  # a hang
-            fault = rng.choice(list(FAULTS))
-            seconds[fault].append(cycle(cluster, rng.randrange(10**6), fault))
-            if number % max(arguments.cycles // 10, 1) == 0:
-                wrong, violations, resident = zip(*cluster.run(audit), strict=True)
-                assert not any(wrong), wrong
-                assert max(violations) < 1e-2, violations
-                memory.append(max(resident) / 2**20)
-        faulthandler.cancel_dump_traceback_later()
-    for fault, times in sorted(seconds.items()):
-        median, longest = statistics.median(times), max(times)
-        print(f"{fault:11}{len(times):5} cycles, median {median:.2f} s, longest {longest:.2f} s")
-    print(f"no wrong value; error feedback conserved to {max(violations):.1e}")
-    print("largest engine, MiB:", *(f"{size:.1f}" for size in memory))
+        for phase, (faults, cycles) in phases.items():
+            print(f"\n{cycles} programs {phase}")
+            for fault, times in sorted(soak(cluster, rng, faults, cycles).items()):
+                print(
+                    f"  {fault:11}{len(times):5} times, median {statistics.median(times):.2f} s, "
+                    f"longest {max(times):.2f} s"
+                )
 
 
 if __name__ == "__main__":
