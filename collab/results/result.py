@@ -125,6 +125,14 @@ class Result:
                 table[name] = column.where(column.notna(), default).astype(type(default))
         return table
 
+    def _finding(self, **options: Any) -> str:
+        """What the numbers show, in a sentence or two, for the caption and the alt text.
+
+        `options` are those that `plot` was given. The title, axes, legend and footnote are read
+        from the plot itself, so they are not repeated here.
+        """
+        return ""
+
     def _heading(self) -> str:
         return f"{self.meta.get('kind', 'A')} result, {len(self.table)} rows".capitalize()
 
