@@ -1,0 +1,55 @@
+"""Where the lessons are, and what their cells say about their figures."""
+
+import base64
+import re
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = ROOT / "notebooks"
+
+
+class BookError(Exception):
+    """The message names the lesson, and says what to do."""
+
+
+def find(folder: Path = FOLDER) -> list[Path]:
+    return sorted(folder.glob("*.ipynb"))
+
+
+def read(path: Path) -> NotebookNode:
+    try:
+        return nbformat.read(path, as_version=4)
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise BookError(f"{path} is not a notebook: {error}") from None
+
+
+def cells_of(notebook: NotebookNode, kind: str) -> list[NotebookNode]:
+    return [cell for cell in notebook.cells if cell.cell_type == kind]
+
+
+def is_picture(output: NotebookNode) -> bool:
+    return "image/png" in output.get("data", {})
+
+
+def pictures(lesson: Path, executed: NotebookNode) -> dict[str, bytes]:
+    """Each figure as a PNG, by its label. A label is an address, so it names exactly one."""
+    found: dict[str, bytes] = {}
+    for cell in cells_of(executed, "code"):
+        drawn = [output.data["image/png"] for output in cell.outputs if is_picture(output)]
+        if not drawn and "label" not in cell.metadata:
+            continue
+        where = f"{lesson.name}, cell {cell.execution_count}"
+        if missing := [key for key in ("label", "caption", "alt") if not cell.metadata.get(key)]:
+            raise BookError(f"{where} has a figure, so its metadata needs {', '.join(missing)}")
+        label = cell.metadata.label
+        if not re.fullmatch(r"fig(-[a-z0-9]+)+", label):
+            raise BookError(f"{where} has the label {label!r}; write it like fig-some-words")
+        if label in found:
+            raise BookError(f"{where} has the label {label}, which an earlier cell has too")
+        if len(drawn) != 1:
+            raise BookError(f"{where} is labelled {label}, and drew {len(drawn)} figures, not one")
+        found[label] = base64.b64decode(drawn[0])
+    return found
