@@ -3,7 +3,7 @@ name: collab
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  - python=3.11
   - mpich>=4.3
   - mpi4py>=4.1
   - pip
