@@ -41,6 +41,7 @@ def run(lesson: Path, folder: Path = FOLDER) -> NotebookNode:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, _watch_memory(manager) as samples:
         copy = shutil.copytree(lesson.parent, Path(scratch, "lessons"))
+        manager.transport, manager.ip = "ipc", f"{scratch}/kernel"  # so it opens no port
         try:
             client.execute(cwd=str(copy), env=environment, cleanup_kc=True)
         except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
