@@ -1,0 +1,190 @@
+"""A module whose parameters are this rank's shards. Subclasses decide when to communicate."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from collab.communication.symmetric import SymmetricWorkspace
+from collab.training.replicas import make_equal
+from collab.training.zero import checkpoint, requirements
+from collab.training.zero.registry import Registry
+
+_live: "WeakSet[ShardedModule]" = WeakSet()
+
+
+class ShardedModule(nn.Module):
+    """What sharding by hooks and by graph nodes have in common. All ranks call each method.
+
+    Stage 3 frees the full parameters, and the earlier stages keep them.
+    """
+
+    module: nn.Module
+
+    def __init__(
+        self, module: nn.Module, comm: Any, *, stage: int, symmetric: bool = False
+    ) -> None:
+        super().__init__()
+        requirements.require_communicator(comm)
+        if not isinstance(module, nn.Module) or isinstance(module, ShardedModule):
+            raise TypeError(f"module must be a plain torch.nn.Module, not {type(module).__name__}")
+        if symmetric and stage != 3:
+            raise ValueError(f"symmetric=True is for the gathers of stage 3, not of stage {stage}")
+        named = list(module.named_parameters())
+        for earlier in sorted(_live, key=lambda wrapper: wrapper._age):
+            if any(earlier.registry.find(param) for _, param in named):
+                earlier.unwrap()  # as when a cell is run again
+        requirements.require_shardable(named)
+        settings = (type(self).__name__, stage, bool(symmetric))
+        make_equal(comm, [*module.parameters(), *module.buffers()], settings)
+        self._workspace = _workspace_for(module, comm) if symmetric else None
+
+        # Not a child, or torch would count the full parameters among this module's own.
+        self.__dict__["module"] = module
+        self.comm, self.stage, self.training = comm, stage, module.training
+        self._age = max((wrapper._age for wrapper in _live), default=0) + 1
+        self._hooks: list[Any] = []  # handles, removed by `unwrap`
+        with comm.uninterrupted():
+            module.zero_grad()
+            self.registry = Registry(named, comm, stage < 3, self._workspace)
+            self.registry.hide_unusable()
+            for entry in self.registry.entries:
+                self._parameters[entry.name] = entry.shard
+            _live.add(self)
+            # The module is of no use without its shards, so it keeps them alive.
+            module.__dict__["_sharded_by"] = lambda: self
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The unwrapped module's `state_dict()`, in host memory. It is the same at any n."""
+        self._require_wrapped()
+        return checkpoint.of_module(self.module, self.registry)
+
+    def load_full_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
+        """Take this rank's pieces of a `full_state_dict()`, or of the plain module's."""
+        self._require_wrapped()
+        return checkpoint.into_module(self.module, self.registry, state, strict)
+
+    def full_optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """What `optimizer.state_dict()` would be if it had the full parameters, not the shards."""
+        return checkpoint.of_optimizer(optimizer, self.registry)
+
+    def load_full_optimizer_state_dict(
+        self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
+    ) -> None:
+        """Give `optimizer` this rank's pieces of such a state, saved at any n and any stage."""
+        checkpoint.into_optimizer(optimizer, self.registry, state)
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """As torch's function, by the norm of the whole gradient, which it returns."""
+        if not (max_norm >= 0 and float(norm_type) > 0):
+            raise ValueError(
+                f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}"
+            )
+        shards = [shard for shard in self.parameters() if shard.grad is not None]
+        norms = [
+            torch.linalg.vector_norm(grad, float(norm_type), dtype=_at_least_float32(grad))
+            for shard in shards
+            if (grad := shard.grad) is not None and grad.numel()
+        ]
+        # The norm of the pieces' norms is the norm of the whole, for every p.
+        own = torch.nn.utils.get_total_norm(norms, norm_type).to(self.comm.device, torch.float64)
+        everyones = self.comm.allgather(own, signature=("clip_grad_norm_", float(norm_type)))
+        total = torch.linalg.vector_norm(everyones, float(norm_type))
+        total = total.to(norms[0].dtype if norms else torch.float32)
+        torch.nn.utils.clip_grads_with_norm_(shards, max_norm, total)
+        return total
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """The module with its full parameters, to read or to run. Changes to them are kept."""
+        self._require_wrapped()
+        registry = self.registry
+        kept = {entry: entry.keep for entry in registry.entries}
+        try:
+            registry.refresh("gathered()")
+            registry.gather(registry.entries)
+            for entry in kept:
+                entry.keep = True
+            before = {entry: entry.shard._version for entry in kept}
+            yield self.module
+            for entry in kept:
+                if entry.shard._version == before[entry]:  # or an optimizer has the last word
+                    entry.show()
+                    entry.shard.data.copy_(entry.own_piece(entry.param))
+                    entry.gathered = False  # the ranks may have made different changes
+        finally:
+            for entry, keep in kept.items():
+                entry.keep = keep
+            registry.abort()
+            registry.hide_unusable()
+
+    def unwrap(self) -> nn.Module:
+        """End the sharding, and return the plain module with its full parameters."""
+        if self in _live:
+            self.registry.refresh("unwrap()")
+            self.registry.gather(self.registry.entries)
+            if self._workspace:
+                self._workspace.close()
+            for hook in self._hooks:
+                hook.remove()
+            _live.discard(self)
+            self.module.__dict__.pop("_sharded_by", None)
+        return self.module
+
+    def _require_wrapped(self) -> None:
+        if self not in _live:
+            raise RuntimeError(
+                "this wrapper's module has been unwrapped or wrapped again: use the newer "
+                "object, and make an optimizer from its parameters()"
+            )
+
+    # The rest makes torch's own methods reach the wrapped module.
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return super().train(mode)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        return self.module.named_buffers(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
+        return self.load_full_state_dict(state_dict, strict)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: value for key, value in self.full_state_dict().items()})
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: Any, prefix: str, _: Any, __: bool, missing: Any, unexpected: Any, ___: Any
+    ) -> None:
+        own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        keys = self.load_full_state_dict(own, strict=False)
+        missing += [prefix + key for key in keys.missing_keys]
+        unexpected += [prefix + key for key in keys.unexpected_keys]
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        for shard in self.parameters():
+            converted = fn(shard.new_empty(0))
+            if (converted.dtype, converted.device) != (shard.dtype, shard.device):
+                raise RuntimeError("move or convert the module before it is sharded, not after")
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a sharded module cannot be copied or pickled: use its full_state_dict()")
+
+    def extra_repr(self) -> str:
+        return f"stage={self.stage}, rank {self.comm.rank} of {self.comm.size}\n{self.module!r}"
+
+
+def _workspace_for(module: nn.Module, comm: Any) -> SymmetricWorkspace:
+    """As large as the largest shard."""
+    params = list(module.parameters())
+    largest = max(-(-param.numel() // comm.size) * param.element_size() for param in params)
+    return SymmetricWorkspace(comm, max(largest, 2**16), device=str(params[0].device))
+
+
+def _at_least_float32(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

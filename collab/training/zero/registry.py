@@ -1,0 +1,209 @@
+"""The sharded parameters of one model, and the collectives that are under way for them."""
+
+import contextlib
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from collab.communication import plans
+from collab.training.zero.parameter import ShardedParameter
+
+Entries = Sequence[ShardedParameter]
+BATCH_BYTES = 2**18  # below this, a call of its own costs a tensor more than a copy does
+
+
+class _Transfer(NamedTuple):
+    entries: Entries
+    handle: Any
+
+
+class Registry:
+    """Gathers, releases and reduces parameters. All ranks make the same calls in the same order.
+
+    Nothing here decides when: that is up to hooks, or to the nodes of a graph.
+    """
+
+    def __init__(
+        self, named: Iterable[tuple[str, nn.Parameter]], comm: Any, resident: bool, via: Any = None
+    ) -> None:
+        self.comm, self.resident = comm, resident
+        self.via = via or comm  # whatever has the `allgather` that parameters travel by
+        self.entries: list[ShardedParameter] = []
+        self.most_reducing = 2  # each holds full gradients, so more of them cost memory
+        self._by_id: dict[int, ShardedParameter] = {}
+        self._gathering: dict[ShardedParameter, _Transfer] = {}
+        self._reducing: deque[_Transfer] = deque()
+        self._reduced: dict[ShardedParameter, Tensor] = {}
+        self._versions: dict[ShardedParameter, int] = {}
+        self._awaiting_step: set[ShardedParameter] = set()
+        for name, param in named:
+            self.add(name, param)
+
+    def add(self, name: str, param: nn.Parameter) -> ShardedParameter:
+        entry = ShardedParameter(name, param, self.comm.rank, self.comm.size, self.resident)
+        self.entries.append(entry)
+        self._by_id[id(param)] = self._by_id[id(entry.shard)] = entry
+        self._versions[entry] = entry.shard._version
+        self.release(entry)
+        return entry
+
+    def find(self, tensor: Tensor) -> ShardedParameter | None:
+        """The entry of a parameter or of a shard."""
+        return self._by_id.get(id(tensor))
+
+    def start_gather(self, entries: Entries) -> None:
+        """Begin one allgather, for each dtype, of those that are neither here nor on their way."""
+        missing = [e for e in entries if not e.gathered and e not in self._gathering]
+        for alike in _by_kind(missing):
+            with self.comm.uninterrupted():
+                if len(alike) == 1:
+                    shards, out = alike[0].shard.detach(), alike[0].allocate()
+                else:
+                    shards, out = torch.cat([entry.shard.detach() for entry in alike]), None
+                handle = self.via.allgather(shards, out=out, async_op=True, signature=_names(alike))
+                self._gathering |= dict.fromkeys(alike, _Transfer(alike, handle))
+
+    def wait(self, entry: ShardedParameter) -> Tensor:
+        """The full parameter, ready for use. If no gather was started, this starts it."""
+        self.start_gather([entry])
+        if transfer := self._gathering.get(entry):
+            rows = transfer.handle.wait()
+            with self.comm.uninterrupted():
+                for each, columns in _cut(transfer.entries, rows):
+                    if len(transfer.entries) > 1:
+                        each.allocate().copy_(columns)
+                    each.gathered = True
+                    del self._gathering[each]
+        entry.show()
+        return entry.param
+
+    def gather(self, entries: Entries) -> None:
+        """Start and wait: large parameters one by one, and small ones together."""
+        for batch in batches([entry for entry in entries if not entry.gathered]):
+            self.start_gather(batch)
+        for entry in entries:
+            self.wait(entry)
+
+    def release(self, entry: ShardedParameter) -> None:
+        """Free the full parameter, unless it is one to `keep`."""
+        if entry in self._gathering:
+            self.wait(entry)  # the transfer is writing to that memory
+        if not entry.keep:
+            entry.free()
+
+    def start_reduce(self, entries: Entries, gradients: Sequence[Tensor]) -> None:
+        """Begin one reduce-scatter, for each dtype, that averages these full gradients."""
+        given = dict(zip(entries, gradients, strict=True))
+        for alike in _by_kind(entries):
+            while len(self._reducing) >= self.most_reducing:
+                self._take_reduced()
+            rows = [entry.as_rows(given[entry]) for entry in alike]
+            with self.comm.uninterrupted():
+                joined = rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
+                plan = plans.reduce_scatter(joined, "mean", None, self.comm.size)
+                handle = self.comm._call(
+                    "reduce_scatter", plan, True, op="mean", details=_names(alike)
+                )
+                self._reducing.append(_Transfer(alike, handle))
+
+    def _take_reduced(self) -> None:
+        entries, handle = self._reducing[0]
+        for entry, piece in _cut(entries, handle.wait()):
+            earlier = self._reduced.get(entry)
+            self._reduced[entry] = piece if earlier is None else earlier.add_(piece)
+        self._reducing.popleft()
+
+    def finish_reduce(self, unused: Collection[ShardedParameter] = ()) -> None:
+        """Wait for all reductions, and only then add them to the shards' `grad`."""
+        while self._reducing:
+            self._take_reduced()
+        with self.comm.uninterrupted():
+            reduced, self._reduced = self._reduced, {}
+            for entry, piece in reduced.items():
+                if entry not in unused:
+                    shard = entry.shard
+                    shard.grad = piece if shard.grad is None else shard.grad.add_(piece)
+                    self._awaiting_step.add(entry)
+
+    def abort(self) -> None:
+        """After a fault: let what is under way end, and forget it. Shards keep their `grad`."""
+        for transfer in [*self._gathering.values(), *self._reducing]:
+            with contextlib.suppress(Exception, KeyboardInterrupt):
+                transfer.handle.wait()
+        self._gathering.clear()
+        self._reducing.clear()
+        self._reduced.clear()
+        for entry in self.entries:
+            self.release(entry)
+
+    def refresh(self, signature: Hashable = None, flag: bool = False) -> bool:
+        """Before a forward pass: agree on which gathered copies are older than their shards.
+
+        One small allreduce, which also puts the ranks back in step after a fault. It returns
+        whether any rank passed `flag`.
+        """
+        if self._gathering or self._reducing or self._reduced:
+            self.abort()
+        stale = np.array([*map(self._is_stale, self.entries), flag], np.uint8)
+        with self.comm.using(transport="auto"):
+            self.comm.allreduce(stale, "max", signature=signature)
+        for entry, is_stale in zip(self.entries, stale, strict=False):
+            entry.gathered = entry.gathered and not is_stale
+            if self._versions[entry] != entry.shard._version or entry.shard.grad is None:
+                self._awaiting_step.discard(entry)
+            self._versions[entry] = entry.shard._version
+        return bool(stale[-1])
+
+    def _is_stale(self, entry: ShardedParameter) -> bool:
+        # An update through `.data` leaves no trace, so one is assumed wherever there is a gradient.
+        changed = self._versions[entry] != entry.shard._version or entry in self._awaiting_step
+        return changed or not entry.gathered
+
+    def hide_unusable(self) -> None:
+        """Between steps: guard the parameters that are released, or about to be out of date."""
+        for entry in self.entries:
+            if self._is_stale(entry):
+                entry.hide()
+
+    def show_all(self) -> None:
+        """Take the guards off, for a caller that itself gathers whatever it reads."""
+        for entry in self.entries:
+            entry.show()
+
+
+def batches(entries: Entries) -> Iterator[Entries]:
+    """Each large parameter alone, and small ones together until they make a large one."""
+    small: list[ShardedParameter] = []
+    waiting = 0
+    for entry in entries:
+        if entry.nbytes >= BATCH_BYTES:
+            yield [entry]
+            continue
+        small.append(entry)
+        waiting += entry.nbytes
+        if waiting >= BATCH_BYTES:
+            yield small
+            small, waiting = [], 0
+    if small:
+        yield small
+
+
+def _by_kind(entries: Entries) -> Iterable[Entries]:
+    kinds: dict[Hashable, list[ShardedParameter]] = {}
+    for entry in dict.fromkeys(entries):
+        kinds.setdefault((entry.shard.dtype, entry.shard.device), []).append(entry)
+    return kinds.values()
+
+
+def _cut(entries: Entries, joined: Tensor) -> Iterable[tuple[ShardedParameter, Tensor]]:
+    return zip(entries, joined.split([entry.length for entry in entries], dim=-1), strict=True)
+
+
+def _names(entries: Entries) -> str:
+    """For the checks, since two layers' parameters are often alike in all but name."""
+    names = [entry.name for entry in entries]
+    return ", ".join(names if len(names) <= 8 else [*names[:4], "...", *names[-4:]])

@@ -1,0 +1,36 @@
+"""What can be sharded, checked before anything is changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from collab.training.zero.parameter import Hidden
+
+
+def require_communicator(comm: Any) -> None:
+    if not hasattr(comm, "reduce_scatter"):
+        raise TypeError(f"the second argument is the communicator, not {comm!r:.60}")
+
+
+def require_shardable(named: Sequence[tuple[str, Tensor]]) -> None:
+    if not named:
+        raise ValueError("there are no parameters to shard")
+    owners: dict[tuple[torch.device, int], str] = {}
+    for name, param in named:
+        if isinstance(param, Hidden):
+            raise ValueError(f"{name} is sharded already, by a wrapper that has not been unwrapped")
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} has no shape yet: run the lazy module once before sharding")
+        if param.is_meta:
+            raise ValueError(f"{name} is on the meta device: give it values before sharding")
+        if param.layout != torch.strided:
+            raise ValueError(f"{name} is a sparse tensor, and only dense ones can be sharded")
+        if param.numel():
+            first = owners.setdefault((param.device, param.data_ptr()), name)
+            if first != name:
+                raise ValueError(
+                    f"{first} and {name} are two parameters over the same memory, which sharding "
+                    "would part: tie them by assigning the one Parameter to both places"
+                )
