@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 from numbers import Real
@@ -12,19 +12,20 @@ from typing import TYPE_CHECKING, Any
 from collab.compression.compressor import describe, is_compressor, require_count
 from collab.costs import Link
 from collab.errors import ClusterError, LinkWarning, RankError
-from collab.experiments import training_runs
+from collab.experiments import room, training_runs
 from collab.experiments.arguments import distinct, require_cluster, require_rate
 from collab.experiments.bars import progress_bar
 from collab.experiments.live import LiveFigure, Runs, notebook
 from collab.experiments.methods import NEED_WARMUP, labelled
 from collab.experiments.recorder import Preview
-from collab.experiments.workloads import check_workload
+from collab.experiments.workloads import Workload, check_workload
 
 if TYPE_CHECKING:
     from collab.cluster import Cluster
     from collab.results import Result
 
 _POINTS_PER_RUN = 30
+_BYTES_PER_POINT = 1000  # of one rank: there, on its way, and as a row of the table
 
 
 def convergence(
@@ -73,13 +74,16 @@ def convergence(
     # Seeds outermost, so that an interrupt leaves every method with about the same ones.
     plan = [(label, int(seed), rate) for seed, rate, label in product(seeds, rates, specs)]
     with progress_bar(len(plan), "convergence", progress) as bar, released(cluster):
-        settings = cluster.run(training_runs.prepare, workload, specs, steps, warmup)[0]
+        settings = prepare(cluster, workload, specs, steps, warmup)
         settings |= {
             "methods": {label: in_words(spec) for label, spec in specs.items()},
             "seeds": [int(seed) for seed in seeds],
             "every": every or max(settings["steps"] // _POINTS_PER_RUN, 1),
             "link": None if link is None else str(link),
         }
+        points = len(plan) * (settings["steps"] // settings["every"] + 2)
+        curves = f"loss curves of {points:,} points", "pass a larger `every`"
+        cluster.run(room.require, *curves, 0, points * _BYTES_PER_POINT)
         sweep = _Sweep(cluster, settings, link, bar, live and notebook() is not None)
         return sweep.run(plan)
 
@@ -166,11 +170,28 @@ class _Sweep:
         return result
 
 
+def prepare(
+    cluster: Cluster, workload: Any, specs: dict[str, Any], steps: int | None, warmup: int | None
+) -> dict[str, Any]:
+    """Send the workload to the ranks and try it out there, if they have the memory for it."""
+    if isinstance(workload, Workload):
+        pairs = [pair for pair in (workload.data, workload.held_out) if isinstance(pair, Sequence)]
+        size = sum(getattr(part, "nbytes", 0) for pair in pairs for part in pair)
+        # Each rank gets all rows as a pickle, unpacks them, and copies its shares to its device.
+        shares, remedy = 2 * size // cluster.size, "use fewer rows, or fewer ranks"
+        cluster.run(room.require, "the workload's data", remedy, shares, 2 * size)
+    return cluster.run(training_runs.prepare, workload, specs, steps, warmup)[0]
+
+
 @contextmanager
 def released(cluster: Cluster) -> Iterator[None]:
-    """Free the workload on the ranks afterwards."""
+    """Free the workload on the ranks afterwards. A lack of memory is no rank's fault."""
     try:
         yield
+    except RankError as error:
+        if isinstance(error.cause, room.NoRoom):
+            raise room.NoRoom(*error.cause.args) from None
+        raise
     finally:
         with suppress(ClusterError, RankError):
             cluster.run(training_runs.release)

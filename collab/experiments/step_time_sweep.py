@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from collab.compression.compressor import require_count
 from collab.costs import Link
-from collab.experiments import step_timing, training_runs
+from collab.experiments import step_timing
 from collab.experiments.arguments import distinct, require_cluster
 from collab.experiments.bars import progress_bar
-from collab.experiments.convergence_sweep import in_words, released
+from collab.experiments.convergence_sweep import in_words, prepare, released
 from collab.experiments.methods import labelled
 from collab.experiments.workloads import check_workload
 
@@ -53,7 +53,7 @@ def step_time(
     rows: list[dict[str, Any]] = []
     meta: dict[str, Any] = {"kind": "step_time", "environment": cluster.environment}
     with progress_bar(len(specs), "step time", progress) as bar, released(cluster):
-        settings = cluster.run(training_runs.prepare, workload, specs, steps, 0)[0]
+        settings = prepare(cluster, workload, specs, steps, 0)
         del settings["warmup"], settings["own_schedule"]
         meta["settings"] = settings | {"methods": {k: in_words(v) for k, v in specs.items()}}
         try:

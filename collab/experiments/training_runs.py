@@ -14,6 +14,7 @@ def prepare(
     comm: Any, workload: Any, specs: dict[str, Any], steps: int | None, warmup: int | None
 ) -> dict[str, Any]:
     """Try everything out, and return the settings with their defaults filled in."""
+    from collab.experiments.footprint import require_room
     from collab.experiments.trainer import Task, rehearse
 
     task = Task(comm, workload)
@@ -22,6 +23,7 @@ def prepare(
         names = [spec for spec in specs.values() if isinstance(spec, str)]
         warmup = max(steps // 5, 1) if set(names) & set(methods.NEED_WARMUP) else 0
     with task.isolated():
+        require_room(task, specs)
         about = rehearse(task, specs, seed=0)
     prepared.update(task=task, specs=specs)
     factories = [label for label, spec in specs.items() if methods.makes_optimizer(label, spec)]

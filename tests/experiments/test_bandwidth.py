@@ -10,8 +10,10 @@ import pytest
 import collab
 from collab.algorithms import ALGORITHMS, bruck_allgather, ring_allreduce
 from collab.algorithms.cases import COLLECTIVES
-from collab.costs import cost
+from collab.costs import Link, cost
 from collab.errors import LinkWarning
+
+TWO_NODES = Link.parse("1 Gbit/s", within_node="nvlink-4", ranks_per_node=2)
 
 
 def quick(cluster, *args, **options):
@@ -57,6 +59,17 @@ def test_every_collective_by_every_algorithm(cluster, collective):
     assert math.isnan(table.rounds[0]) or collective == "sendrecv"
     assert list(table.rounds[1:]) == [cost(collective, name, 1, 4).rounds for name in names]
     assert (table.wire_bytes > 0).all()
+
+
+@pytest.mark.parametrize(("collective", "own_share"), [("allreduce", 1), ("allgather", 1 / 4)])
+def test_one_shot_reads_every_other_rank_in_one_round(cluster, collective, own_share):
+    sizes = [1024, 2**16, 5 << 20]
+    result = quick(cluster, collective, methods=["fp32", "one-shot"], sizes=sizes)
+    table = result.where(method="one-shot").table
+    assert {*table.transport} == {"symmetric (shared window)"}
+    assert list(table.wire_bytes) == list(table.path_bytes) == [3 * own_share * s for s in sizes]
+    assert list(table.rounds) == [1, 1, 2 if own_share == 1 else 1]  # the workspace holds 4 MiB
+    assert result.fit().formula[1] == "counted rounds and bytes"
 
 
 def test_every_kind_of_method(cluster):
@@ -190,6 +203,9 @@ def test_a_wrong_compressor_is_reported(cluster):
         ({"sizes": [0]}, "above zero"),
         ({"sizes": [-4]}, "not a size"),
         ({"sizes": [8, "1 PiB"]}, "of memory.*keep the sizes under"),
+        ({"sizes": "1e30 B"}, "of memory for 4 ranks on"),
+        ({"collective": "gather", "methods": "one-shot"}, "no gather method 'one-shot'"),
+        ({"methods": "one-shot", "link": TWO_NODES}, "symmetric memory needs all ranks on one"),
         ({"transports": ["nccl"]}, "needs GPUs"),
         ({"transports": "gloo"}, "transports must be"),
         ({"link": "fast"}, "presets"),
@@ -264,8 +280,9 @@ def test_one_rank_sends_nothing_but_names_its_transport(on_ranks):
 def test_torch_beside_mpi_and_after_a_failure(cluster):
     with pytest.raises(collab.RankError, match="ZeroDivisionError"):
         quick(cluster, methods=raises_on_one, sizes=8, transports="torch", timeout=0.3)
-    table = quick(cluster, methods=["fp32", "ring"], sizes=4096, transports=["mpi", "torch"]).table
-    assert len(table) == 4 and {*table.transport} == {"mpi", "gloo"}
+    methods = ["fp32", "ring", "one-shot"]
+    table = quick(cluster, methods=methods, sizes=4096, transports=["torch", "mpi"]).table
+    assert list(table.transport) == [*["gloo", "mpi"] * 2, "symmetric (shared window)"]
 
 
 @pytest.mark.gpu

@@ -11,12 +11,16 @@ import numpy as np
 from collab.algorithms import ALGORITHMS, two_level_allreduce
 from collab.algorithms.cases import Case
 from collab.communication import Communicator
+from collab.communication.symmetric import SymmetricWorkspace
 from collab.compression import METHODS, ExactMean, Reducer, as_reducer
 from collab.compression.compressor import is_compressor, require_compressor
 from collab.costs import Link
 from collab.experiments.arguments import require_name
 
 LIBRARY = ("fp32", "library")
+ONE_SHOT = "one-shot"
+# Longer arrays pass in pieces. A container often has only 64 MiB of shared memory for all ranks.
+_WORKSPACE_ON_HOST, _WORKSPACE_ON_GPU = 4 << 20, 64 << 20
 _TAKE_OUT = ("allgather", "reduce_scatter", "alltoall", "sendrecv")
 _SAME_AS_METHOD = "a function (comm, x), like the communicator's method"
 
@@ -27,11 +31,23 @@ class Method:
     ours: bool  # so it cannot leave the ranks out of step, and may run without checks
     algorithm: str | None = None  # its name among the cost formulas
     reducer: Any = None
+    workspace: SymmetricWorkspace | None = None
 
 
 def names(collective: str) -> list[str]:
     compressed = [name for name in METHODS if name not in LIBRARY and collective == "allreduce"]
-    return [*LIBRARY, *ALGORITHMS.get(collective, ()), *compressed]
+    direct = [ONE_SHOT] if collective in ("allreduce", "allgather") else []
+    return [*LIBRARY, *ALGORITHMS.get(collective, ()), *direct, *compressed]
+
+
+def is_one_shot(spec: Any) -> bool:
+    """Whether it goes through symmetric memory, and so by no transport."""
+    return isinstance(spec, str) and spec == ONE_SHOT
+
+
+def workspace_for(comm: Communicator, size: int) -> SymmetricWorkspace:
+    most = _WORKSPACE_ON_HOST if comm.device == "cpu" else _WORKSPACE_ON_GPU
+    return SymmetricWorkspace(comm, min(size, most))
 
 
 def is_reducer(spec: Any) -> bool:
@@ -91,6 +107,10 @@ def prepare(spec: Any, case: Case, link: Link | None) -> Method:
     options: dict[str, Any] = {}
     if collective in _TAKE_OUT:
         options["out"] = comm.xp.empty(case.result_shape(), np.float32)
+    if is_one_shot(spec):
+        workspace = workspace_for(comm, case.size)
+        direct = partial(getattr(workspace, collective), **options)
+        return Method(lambda _, x: direct(x), True, workspace=workspace)
     if name is not None:
         algorithm = ALGORITHMS[collective][name]
         if algorithm is two_level_allreduce and link and link.ranks_per_node:

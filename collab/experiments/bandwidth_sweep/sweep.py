@@ -12,7 +12,7 @@ from collab.compression.compressor import describe, is_compressor
 from collab.costs import Link, format_bytes, parse_bytes
 from collab.errors import LinkWarning, RankError
 from collab.experiments.bandwidth_sweep import resources, timing
-from collab.experiments.bandwidth_sweep.methods import name_of_algorithm
+from collab.experiments.bandwidth_sweep.methods import is_one_shot, name_of_algorithm
 from collab.experiments.bandwidth_sweep.plain_job import PlainJob
 from collab.experiments.bars import progress_bar
 
@@ -45,9 +45,10 @@ def bandwidth(
     """Time a collective on float32 arrays of several sizes, as nccl-tests does.
 
     `methods` is a list, or a dict from labels, of: "fp32" (the library's own call), names of
-    algorithms and of compressed methods, compressors, and functions `(comm, x)` that do what the
-    communicator's method does. `sizes` are bytes, or text such as "4 MiB". `transports` are
-    "mpi", "nccl", "cuda-aware" and "torch". `link` is an emulated link, such as "1 Gbit/s".
+    algorithms and of compressed methods, "one-shot" (through symmetric memory), compressors, and
+    functions `(comm, x)` that do what the communicator's method does. `sizes` are bytes, or text
+    such as "4 MiB". `transports` are "mpi", "nccl", "cuda-aware" and "torch". `link` is an
+    emulated link, such as "1 Gbit/s".
 
     Each point is verified, warmed up, and timed for about `seconds`. Your own code is timed with
     the checks between ranks on, and ours without unless `checks=True`. `timeout` stops a call of
@@ -69,7 +70,7 @@ def bandwidth(
     if sizes is None:
         sizes = _default_sizes(cluster, emulated)
     chosen = _sizes(sizes, granule(collective, cluster.size))
-    for refusal in cluster.run(resources.refusal, collective, specs, routes, chosen[-1]):
+    for refusal in cluster.run(resources.refusal, collective, specs, routes, chosen[-1], emulated):
         if refusal is not None:
             raise refusal
 
@@ -82,8 +83,7 @@ def bandwidth(
     points = [
         (label, timing.Point(collective, spec, size, route, emulated, seconds, checks, timeout))
         for size in chosen
-        for route in routes
-        for label, spec in specs.items()
+        for label, spec, route in _lines(specs, routes)
     ]
     rows: list[dict[str, Any]] = []
     try:
@@ -104,6 +104,16 @@ def bandwidth(
         failure.result = _result(rows, meta, []) if rows else None  # type: ignore[attr-defined]
         raise failure from failure.__cause__
     return _result(rows, meta, [])
+
+
+def _lines(specs: dict[str, Any], routes: list[str]) -> list[tuple[str, Any, str]]:
+    """Every method on every transport; but symmetric memory uses none, and is measured once."""
+    return [
+        (label, spec, "mpi" if is_one_shot(spec) else route)
+        for route in routes
+        for label, spec in specs.items()
+        if route == routes[0] or not is_one_shot(spec)
+    ]
 
 
 def _listed(value: Any) -> list[Any]:

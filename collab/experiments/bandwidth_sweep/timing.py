@@ -69,7 +69,9 @@ def measure(world: Communicator, point: Point) -> dict[str, Any]:
     comm = communicator_for(world, point.transport)
     # The user's log would slow the calls down, and fill up with them.
     with own_log(world), own_log(comm), world.link(None):
-        return _Measurement(world, comm, point).row()
+        measurement = _Measurement(world, comm, point)
+        with measurement.method.workspace or nullcontext():
+            return measurement.row()
 
 
 class _Measurement:
@@ -136,6 +138,10 @@ class _Measurement:
         if method.algorithm:
             formula = cost(self.point.collective, method.algorithm, self.point.size, comm.size)
             rounds, path_bytes = formula.rounds, formula.bytes
+        elif method.workspace and comm.size > 1:
+            (event,) = events
+            path_bytes = event.bytes_sent
+            rounds = math.ceil(path_bytes / (comm.size - 1) / method.workspace.nbytes)
         elif (counted := tally(comm, events)).rounds and not counted.library_calls:
             rounds, path_bytes = counted.rounds, counted.bytes
         (wire_bytes,) = self._largest(sum(event.bytes_sent for event in events))
