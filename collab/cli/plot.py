@@ -1,7 +1,6 @@
 """`collab plot`: draw saved results and benchmark logs. Needs no MPI."""
 
 import inspect
-import io
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +10,6 @@ import typer
 if TYPE_CHECKING:
     from collab.results import Result
 
-_FORMATS = ("svg", "png", "pdf")
 _OPTIONS = {"collective": "--collective", "world_size": "--ranks"}
 
 
@@ -34,26 +32,24 @@ def _read(path: Path, given: dict[str, Any]) -> "Result":
             needed |= {name: given[name] for name in error.names}
 
 
-def _draw(result: "Result", options: dict[str, Any], file_format: str) -> bytes:
-    import matplotlib
+def _check_options(result: "Result", view: str | None, options: dict[str, Any]) -> None:
+    from collab.results.export import plotter
 
-    matplotlib.use("agg")
-    accepted = inspect.signature(result.plot).parameters
+    accepted = inspect.signature(plotter(result, view)).parameters
     if "options" not in accepted and (
         unknown := [name for name in options if name not in accepted]
     ):
         raise ValueError(f"--{unknown[0]} does not apply to a {result.meta['kind']} result")
-    figure: Any = result.plot(**options).figure
-    picture = io.BytesIO()
-    figure.savefig(picture, format=file_format, dpi=150)
-    return picture.getvalue()
 
 
 def plot(
     files: Annotated[
         list[Path], typer.Argument(help="Saved results, or nccl-tests, OSU or DeepSpeed output.")
     ],
-    out: Annotated[Path, typer.Option("--out", "-o", help="An .svg, .png or .pdf file to write.")],
+    out: Annotated[
+        list[Path] | None,
+        typer.Option("--out", "-o", help="An .svg, .pdf, .png or .csv file to write; repeatable."),
+    ] = None,
     collective: Annotated[
         str | None,
         typer.Option(help="Draw this collective only, and assume it where a log names none."),
@@ -73,14 +69,27 @@ def plot(
     ] = None,
     model: Annotated[bool, typer.Option("--model", help="Draw the fitted cost model.")] = False,
     errors: Annotated[bool, typer.Option("--errors", help="Draw the error norms.")] = False,
+    view: Annotated[
+        str | None, typer.Option(help="Another plot, such as a trace's traffic.")
+    ] = None,
+    style: Annotated[str, typer.Option(help="notebook, slide, paper or dark.")] = "notebook",
+    footnote: Annotated[bool, typer.Option(help="Draw the small print under the plot.")] = True,
+    caption: Annotated[bool, typer.Option("--caption", help="Print the caption.")] = False,
+    alt_text: Annotated[bool, typer.Option("--alt-text", help="Print the alt text.")] = False,
 ) -> None:
     """Draw saved results and benchmark logs on one plot."""
-    from collab.results.logs.text import collective_named
-    from collab.results.storage import write_atomically
+    import matplotlib
 
-    file_format = out.suffix.lower().removeprefix(".")
-    if file_format not in _FORMATS:
-        raise ValueError(f"{out} must end in one of {', '.join(f'.{end}' for end in _FORMATS)}")
+    matplotlib.use("agg")
+    from collab.results.export import check_target
+    from collab.results.logs.text import collective_named
+
+    if not (out or caption or alt_text):
+        raise ValueError("say what to make: -o FILE, --caption or --alt-text")
+    for target in out or ():
+        check_target(target, style)
+        if any(target.exists() and path.exists() and target.samefile(path) for path in files):
+            raise ValueError(f"{target} is one of the files to read; write to another name")
     if label and len(label) != len(files):
         raise ValueError(f"give one --label for each file: {len(label)} for {len(files)} files")
     collective = collective and (collective_named(collective) or collective)
@@ -98,5 +107,13 @@ def plot(
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
     options = {"x": x, "y": y, "model": model, "errors": errors}
-    chosen = {name: value for name, value in options.items() if value}
-    typer.echo(write_atomically(out, _draw(sum(parts[1:], parts[0]), chosen, file_format)))
+    chosen: dict[str, Any] = {name: value for name, value in options.items() if value}
+    chosen |= {} if footnote else {"footnote": False}
+    result = sum(parts[1:], parts[0])
+    _check_options(result, view, chosen)
+    for target in out or ():
+        typer.echo(result.export(target, style, view=view, **chosen))
+    if caption:
+        typer.echo(result.caption(view=view, **chosen))
+    if alt_text:
+        typer.echo(result.alt_text(view=view, **chosen))

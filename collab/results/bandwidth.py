@@ -81,6 +81,11 @@ class BandwidthResult(Result):
 
         return draw(self, ax, x=x, y=y, model=model, footnote=footnote)
 
+    def _finding(self, **options: Any) -> str:
+        from collab.results.plots.bandwidth import finding
+
+        return finding(self, options.get("x"), options.get("y"), options.get("model", False))
+
     def curves(self, along: str = "bytes") -> list[Curve]:
         """The table's rows in groups within which only `along` varies."""
         wording = {name: words for name, words in WORDING.items() if name != along}

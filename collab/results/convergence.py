@@ -83,7 +83,14 @@ class ConvergenceResult(Result):
         `errors=True` adds the norms of the compression errors in a panel beneath.
         """
         from collab.results.plots.convergence import draw
+        from collab.results.plots.styles import exporting
 
         ax = draw(self, ax, x=x, y=y, errors=errors, footnote=footnote)
-        ConvergenceResult._plots_drawn += 1
+        if not exporting.get():
+            ConvergenceResult._plots_drawn += 1
         return ax
+
+    def _finding(self, **options: Any) -> str:
+        from collab.results.plots.convergence import finding
+
+        return finding(self, options.get("x", "step"), options.get("y", "loss"))

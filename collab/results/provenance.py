@@ -1,6 +1,6 @@
 """What was measured on what, in words, from a result's `meta`."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 Meta = Mapping[str, Any]
@@ -10,6 +10,12 @@ def count(number: Any, noun: str) -> str:
     """ "1 rank", "1,024 ranks"."""
     digits = f"{number:,}" if isinstance(number, int) else str(number)
     return f"{digits} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    """Items for a sentence, of which the first `most` are named. They may hold commas."""
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return ("; " if any("," in item for item in items) else ", ").join([*items[:most], *more])
 
 
 def default_name(meta: Meta) -> str:

@@ -58,6 +58,35 @@ class Result:
         """Write a JSON file for `collab.load`. An older file survives if this fails."""
         return storage.write(path, self.table, self.meta)
 
+    def export(
+        self,
+        path: str | PathLike[str],
+        style: str = "notebook",
+        *,
+        view: str | None = None,
+        **options: Any,
+    ) -> Path:
+        """Write the plot as .svg, .pdf or .png, or the table as .csv. Returns the path.
+
+        `style` is "notebook", "slide", "paper" or "dark". `options` go to `plot`, or with
+        `view="traffic"` to `plot_traffic`. An older file survives if this fails.
+        """
+        from collab.results.export import content
+
+        return storage.write_atomically(path, content(self, Path(path), style, view, options))
+
+    def caption(self, *, view: str | None = None, **options: Any) -> str:
+        """Words to put under `plot(**options)`: its subject, its finding, and how it was made."""
+        from collab.results.export import words
+
+        return words(self, view, options).caption
+
+    def alt_text(self, *, view: str | None = None, **options: Any) -> str:
+        """`plot(**options)` for someone who cannot see it: its axes, its series, its finding."""
+        from collab.results.export import words
+
+        return words(self, view, options).alt_text
+
     def labelled(self, label: str) -> Self:
         """The same measurements under a name of your choice, for legends and footnotes."""
         if len(provenance.sources(self.meta)) > 1:
@@ -128,8 +157,8 @@ class Result:
     def _finding(self, **options: Any) -> str:
         """What the numbers show, in a sentence or two, for the caption and the alt text.
 
-        `options` are those that `plot` was given. The title, axes, legend and footnote are read
-        from the plot itself, so they are not repeated here.
+        `options` are those that `plot` was given, and `view` if there is one. The title, axes,
+        legend and footnote are read from the plot itself, so they are not repeated here.
         """
         return ""
 

@@ -48,3 +48,8 @@ class StepTimeResult(Result):
         from collab.results.plots.step_time import draw
 
         return draw(self, ax, footnote=footnote)
+
+    def _finding(self, **options: Any) -> str:
+        from collab.results.plots.step_time import finding
+
+        return finding(self)

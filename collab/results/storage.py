@@ -144,8 +144,8 @@ def write(path: str | os.PathLike[str], table: pd.DataFrame, meta: Mapping[str, 
     """Save a result's table and meta."""
     if Path(path).suffix.lower() in _OTHER_SUFFIXES:
         raise ValueError(
-            f"save() writes JSON, so {Path(path).name!r} would mislead; for a picture use "
-            "result.plot().figure.savefig(path), and for CSV result.table.to_csv(path)"
+            f"save() writes JSON, so {Path(path).name!r} would mislead; for a picture or CSV use "
+            "result.export(path), or result.plot().figure.savefig(path)"
         )
     if not table.columns.is_unique:
         raise ValueError(f"column names must differ, but they are {list(table.columns)}")

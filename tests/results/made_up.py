@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from collab.communication.log import Event
 from collab.costs import Link, cost
 from collab.results import Result
 from collab.results.bandwidth import with_bandwidths
+from collab.results.trace.collect import from_logs
 
 LINK = Link.parse("1 Gbit/s", "50 us")
 LAPTOP = {"world_size": 4, "hosts": 1, "cpu": "Laptop CPU", "cores": 2, "oversubscribed": True}
@@ -51,3 +53,34 @@ def convergence(floors=(("fp32", 0.14), ("1bit", 0.15), ("1bit-no-ef", 2.0)), se
     settings = {"workload": "digits", "steps": 600, "scale": "rms"}
     meta = {"kind": "convergence", "settings": settings, "environment": LAPTOP}
     return Result(pd.concat(runs), meta)
+
+
+def step_time():
+    costs = {"fp32": (0, 25e6), "fp16": (0.006, 12.5e6), "1bit": (0.012, 0.78e6)}
+    rows = [
+        {"method": method, "link_gbit_s": speed, "compute_seconds": 0.02, "codec_seconds": codec}
+        | {"wire_seconds": max(sent * 8e-9 / speed, sent / 2e9), "wire_bytes": sent}
+        | {"link_kept_up": speed < 30}
+        for method, (codec, sent) in costs.items()
+        for speed in (1, 3, 10, 30, 100)
+    ]
+    settings = {"workload": "wide-mlp"}
+    return Result(rows, {"kind": "step_time", "settings": settings, "environment": LAPTOP})
+
+
+def trace(n=4):
+    """Three steps in which rank 2 computes for 6 ms longer, and then one message."""
+    logs = [[] for _ in range(n)]
+    for rank, log in enumerate(logs):
+        shared = {"group": "world", "group_size": n, "transport": "mpi", "queued": 0.0}
+        for step in range(3):
+            start, late = 0.015 * step, 0.006 * (rank == 2)
+            log.append(Event("span", "backward", start, 0.004 + late))
+            times = {"start": start + 0.004 + late, "seconds": 0.01 - late, "waited": 0.006 - late}
+            sent = {"bytes": 4096, "bytes_sent": 6144, "sends": (((rank + 1) % n, 6144),)}
+            log.append(Event("allreduce", "", call=str(step), **times, **sent, **shared))
+        if rank < 2:
+            times = {"start": 0.045, "seconds": 0.003, "waited": 0.0, "peer": 1 - rank}
+            sent = {"bytes_sent": 30720, "sends": ((1, 30720),)} if rank == 0 else {}
+            log.append(Event(("send", "recv")[rank], "", call="m", **times, **sent, **shared))
+    return from_logs([(log, 0) for log in logs], Event._fields, "a", LAPTOP | {"world_size": n})

@@ -33,9 +33,25 @@ def test_results_and_logs_share_a_plot_with_no_mpi(tmp_path):
         ([LOGS[0], "--errors"], "--errors does not apply to a bandwidth result"),
         ([LOGS[0], DATA / "format_1.json"], "cannot be combined"),
         ([*LOGS, "--label", "one"], "one --label for each file"),
+        ([LOGS[0], "--style", "poster"], "style must be one of"),
+        ([LOGS[0], "-o", "plot.jpg"], "plot.jpg must end in"),
     ],
 )
 def test_mistakes_are_named_and_write_nothing(tmp_path, arguments, message):
     outcome = CliRunner().invoke(app, ["plot", *map(str, arguments), "-o", f"{tmp_path}/out.png"])
     assert isinstance(outcome.exception, ValueError) and message in str(outcome.exception)
     assert not list(tmp_path.iterdir())
+
+
+def test_one_command_writes_several_formats_and_their_words(tmp_path):
+    trace = made_up.trace()
+    saved, svg, table = trace.save(tmp_path / "trace.json"), tmp_path / "a.svg", tmp_path / "a.csv"
+    options = ["--style", "dark", "--view", "traffic", "--no-footnote", "--caption", "--alt-text"]
+    outcome = CliRunner().invoke(
+        app, ["plot", *map(str, [saved, "-o", svg, "-o", table]), *options]
+    )
+    words = [trace.caption(view="traffic"), trace.alt_text(view="traffic")]
+    assert outcome.stdout.splitlines() == [str(svg), str(table), *words]
+    same = trace.export(tmp_path / "b.svg", "dark", view="traffic", footnote=False)
+    assert svg.read_bytes() == same.read_bytes()
+    assert table.read_text().count("allreduce") == 12

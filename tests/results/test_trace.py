@@ -230,7 +230,7 @@ def test_every_view_says_what_was_dropped_and_emulated(busy, tmp_path):
 def test_the_command_line_draws_a_saved_trace(busy, tmp_path):
     from collab.cli.plot import plot
 
-    plot([busy.save(tmp_path / "trace.json")], tmp_path / "trace.svg")
+    plot([busy.save(tmp_path / "trace.json")], [tmp_path / "trace.svg"])
     assert "waiting for a rank" in (tmp_path / "trace.svg").read_text()
 
 

@@ -116,6 +116,41 @@ def _notes(table: pd.DataFrame, y: str, fits: list[Fit]) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
+def _chosen(
+    result: BandwidthResult, x: str | None, y: str | None, model: bool
+) -> tuple[pd.DataFrame, list[Curve], str, str]:
+    """The rows and curves that can be drawn, and the axes with their defaults filled in."""
+    table = result.complete_table()
+    scaling = table["world_size"].nunique() > table["bytes"].nunique()
+    x = x or ("world_size" if scaling and not model else "bytes")
+    y = y or ("algbw" if (table["world_size"] == 1).any() else "busbw")
+    check_choice("x", x, ["bytes"] if model else X_LABELS)
+    check_choice("y", y, Y_LABELS)
+    table = _drawable(table, y)
+    if table.empty:
+        raise ValueError(f"nothing to draw: no row has a size, a time and a {y} above zero")
+    return table, BandwidthResult(table, result.meta).curves(along=x), x, y
+
+
+def finding(result: BandwidthResult, x: str | None, y: str | None, model: bool) -> str:
+    """Each curve's peak bandwidth, or its time at both ends."""
+    _, curves, x, y = _chosen(result, x, y, model)
+    at, figures = WORDING[x], []
+    for curve in curves:
+        rows = curve.rows
+        line = _heights(rows, rows["seconds"], y).groupby(rows[x]).median()
+        if y == "seconds" or x == "world_size":
+            points = list(dict.fromkeys([line.index[0], line.index[-1]]))
+        else:
+            points = [line.idxmax()]
+        unit = format_seconds if y == "seconds" else lambda gb_s: format_bandwidth(gb_s * 1e9)
+        values = " and ".join(f"{unit(line[point])} at {at(point)}" for point in points)
+        figures.append(f"{curve.label} {values}")
+    subject = Y_LABELS[y].partition(" (")[0]
+    subject = subject if y == "seconds" or x == "world_size" else f"Peak {subject.lower()}"
+    return f"{subject}: {provenance.listed(figures)}."
+
+
 def draw(
     result: BandwidthResult,
     ax: Axes | None,
@@ -126,16 +161,7 @@ def draw(
     footnote: bool,
 ) -> Axes:
     """See `BandwidthResult.plot`."""
-    table = result.complete_table()
-    scaling = table["world_size"].nunique() > table["bytes"].nunique()
-    x = x or ("world_size" if scaling and not model else "bytes")
-    y = y or ("algbw" if (table["world_size"] == 1).any() else "busbw")
-    check_choice("x", x, ["bytes"] if model else X_LABELS)
-    check_choice("y", y, Y_LABELS)
-    table = _drawable(table, y)
-    if table.empty:
-        raise ValueError(f"nothing to draw: no row has a size, a time and a {y} above zero")
-    curves = BandwidthResult(table, result.meta).curves(along=x)
+    table, curves, x, y = _chosen(result, x, y, model)
     fits = {curve: fit_curve(curve) for curve in curves if model and not curve.key["model"]}
 
     frame = Frame(ax)

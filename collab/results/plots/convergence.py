@@ -9,8 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import ConnectionPatch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from collab.costs import format_bytes, format_seconds
 from collab.results import provenance
-from collab.results.convergence import BLOW_UP, loss_ceiling, steps_before_divergence
+from collab.results.convergence import BLOW_UP, has_diverged, loss_ceiling, steps_before_divergence
 from collab.results.curves import Curve, Wording, split
 from collab.results.plots.colours import GREY, line_styles, without_needless_marker
 from collab.results.plots.frame import Frame, bytes_along_x, check_choice, literal, log_ticks
@@ -133,6 +134,30 @@ def _notes(result: Result, curves: list[Curve], diverged: bool) -> list[str]:
     settings = [part.get("settings") or {} for part in provenance.sources(result.meta).values()]
     links = [part.get("link") for part in settings] + [curve.key["link"] for curve in curves]
     return notes + [f"The link is emulated: {link}." for link in links if link]
+
+
+def _ending(curve: Curve, x: str, y: str) -> str:
+    runs = [run.sort_values("step") for _, run in curve.rows.groupby("seed")]
+    survivors = [run for run in runs if not has_diverged(run["loss"])]
+    if not survivors:
+        return f"{curve.label} diverged"
+    ends = pd.concat([run.dropna(subset=y).tail(1) for run in survivors])
+    if ends.empty:
+        return f"{curve.label} not measured"
+    value, spent = ends[y].median(), ends[X_AXES[x][0]].median()
+    share = f"{value / (1 if curve.rows[y].max() <= 1 else 100):.1%}"
+    words = f"{curve.label} {f'{value:.3g}' if y == 'loss' else share}"
+    if x != "step":
+        words += f" after {(format_bytes if x == 'bytes' else format_seconds)(spent)}"
+    lost = len(runs) - len(survivors)
+    return f"{words} (diverged on {lost} of {len(runs)} seeds)" if lost else words
+
+
+def finding(result: Result, x: str, y: str) -> str:
+    """Where each line ends."""
+    curves = split(result.complete_table().astype({"loss": float}), result.meta, WORDING)
+    endings = provenance.listed([_ending(curve, x, y) for curve in curves])
+    return f"Final {Y_LABELS[y].lower()}: {endings}."
 
 
 def draw(result: Result, ax: Axes | None, *, x: str, y: str, errors: bool, footnote: bool) -> Axes:

@@ -16,6 +16,7 @@ from matplotlib.text import Annotation
 from matplotlib.transforms import IdentityTransform
 
 from collab.costs import format_bytes
+from collab.results.plots.styles import STYLES, exporting
 
 
 def literal(text: object) -> str:
@@ -42,7 +43,7 @@ def _width_in_points(ax: Axes) -> float:
 class Footnote(Annotation):
     """Small print under an Axes, wrapped anew to whatever width the layout gives it."""
 
-    def __init__(self, ax: Axes, size: float) -> None:
+    def __init__(self, ax: Axes, size: float, to_the_edge: bool = False) -> None:
         super().__init__(
             "",
             (0, 0),
@@ -60,11 +61,14 @@ class Footnote(Annotation):
         # Left in data coordinates until its first draw, it would get no room beside a log axis.
         self.set_transform(IdentityTransform())
         self.sentences: list[str] = []
-        self._size = size
+        self._size, self._to_the_edge = size, to_the_edge
 
     def rewrap(self) -> None:
         assert isinstance(self.axes, Axes)
-        columns = max(20, int(_width_in_points(self.axes) / (0.56 * self._size)))
+        width, figure = _width_in_points(self.axes), self.axes.figure
+        if self._to_the_edge and len(figure.axes) == 1:  # on under a legend that stands beside
+            width = max(width, (figure.bbox.x1 - self.axes.bbox.x0) * 72 / figure.dpi - 12)
+        columns = max(20, int(width / (0.56 * self._size)))
         self.set_text(textwrap.fill(" ".join(self.sentences), columns, break_on_hyphens=False))
 
     def update_positions(self, renderer: Any) -> None:
@@ -77,14 +81,16 @@ class Frame:
 
     def __init__(self, ax: Axes | None = None, *, height: float = 5.6) -> None:
         self.owns_figure = ax is None
+        self._style = exporting.get() or STYLES["notebook"]
+        self._height = height
         if ax is None:
-            _, ax = plt.subplots(figsize=(9, height), layout="constrained")
+            _, ax = plt.subplots(figsize=self._style.page(9, height), layout="constrained")
         figure: Any = ax.figure.figure
         if figure.get_layout_engine() is None and ax.get_subplotspec() is not None:
             # Without a layout, a footnote would run into the row beneath or off the page.
             figure.set_layout_engine("tight")
         self.ax = self.bottom = ax
-        self.size = float(np.clip(_width_in_points(ax) / 32, 9, 13))
+        self.size = self._style.type_size or float(np.clip(_width_in_points(ax) / 32, 9, 13))
         self._dress(ax)
 
     def _dress(self, ax: Axes) -> None:
@@ -94,6 +100,12 @@ class Frame:
         ax.tick_params(which="both", labelsize=self.size - 1.5)
         ax.xaxis.label.set_fontsize(self.size)
         ax.yaxis.label.set_fontsize(self.size)
+
+    def resize(self, width: float, height: float) -> None:
+        """Ask for these inches in a notebook, or their like in an export, unless `ax` was given."""
+        if self.owns_figure:
+            figure: Any = self.ax.figure
+            figure.set_size_inches(self._style.page(width, height))
 
     def panel_beneath(self) -> Axes:
         """Give the lowest third of the plot to a second Axes with the same x axis."""
@@ -121,9 +133,8 @@ class Frame:
         place: dict[str, Any] = {"loc": "best"}
         if beside:
             place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "frameon": False}
-            figure: Any = self.ax.figure
             needed = sum(label.count("\n") + 1.4 for label in wrapped) * self.size / 72 + 1.5
-            figure.set_size_inches(12, min(max(figure.get_figheight(), needed), 40))
+            self.resize(12, min(max(self._height, needed), 40))
         # Older matplotlib drops a label that starts with "_", so the texts are set afterwards.
         legend = self.ax.legend(
             handles, ["x"] * len(handles), fontsize=self.size - 2, handlelength=2.8, **place
@@ -135,7 +146,7 @@ class Frame:
         """Add to the small print under the plot."""
         note = next((item for item in self.bottom.texts if isinstance(item, Footnote)), None)
         if note is None:
-            note = Footnote(self.bottom, max(7, self.size - 4))
+            note = Footnote(self.bottom, max(7, self.size - 4), self.owns_figure)
             self.bottom.add_artist(note)
         note.sentences = list(dict.fromkeys([*note.sentences, *filter(None, sentences)]))
         note.rewrap()

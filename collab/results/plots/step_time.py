@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from collab.costs import format_bandwidth
+from collab.costs import format_bandwidth, format_seconds
 from collab.results import provenance
 from collab.results.plots.colours import GREY, line_styles
 from collab.results.plots.frame import Frame, literal
@@ -62,7 +62,10 @@ def _draw_bars(frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], col
 
 
 def _mark_break_even(frame: Frame, speed: float, colour: str) -> None:
+    earlier = [np.asarray(line.get_xdata())[0] for line in frame.ax.get_lines()]
     frame.ax.axvline(speed, color=colour, linestyle="--", zorder=0.8)
+    if any(1 / 1.4 < speed / other < 1.4 for other in earlier):
+        return  # the two labels would lie on each other
     frame.ax.annotate(
         "break-even",
         (speed, 0.99),
@@ -81,6 +84,21 @@ def _verdict(break_even: float) -> str:
     if 0 < break_even < np.inf:
         return f"pays below {_speed(float(f'{break_even:.2g}'))}"
     return "pays on any link" if break_even else "saves no bytes"
+
+
+def finding(result: StepTimeResult) -> str:
+    """The bars' heights on the slowest link, and the break-evens."""
+    table = result.complete_table()
+    rows = table[table["link_gbit_s"] == table["link_gbit_s"].min()]
+    speed = rows["link_gbit_s"].iloc[0]
+    wire = rows["wire_seconds"].where(rows["link_kept_up"], rows["wire_bytes"] * 8e-9 / speed)
+    totals = zip(
+        rows["method"], rows["compute_seconds"] + rows["codec_seconds"] + wire, strict=True
+    )
+    steps = provenance.listed([f"{format_seconds(total)} with {name}" for name, total in totals])
+    verdicts = [f"{name} {_verdict(speed)}" for name, speed in result.break_even().items()]
+    against = f" Against {table['method'].iloc[0]}, {provenance.listed(verdicts)}."
+    return f"At {_speed(speed)} a step takes {steps}.{against if verdicts else ''}"
 
 
 def draw(result: StepTimeResult, ax: Axes | None, *, footnote: bool) -> Axes:

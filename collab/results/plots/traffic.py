@@ -18,8 +18,7 @@ _SHADES = ListedColormap(colormaps["Blues"](np.linspace(0.15, 1, 128)))
 def draw(traffic: Table, ax: Axes | None, caveats: str, *, footnote: bool) -> Axes:
     frame = Frame(ax)
     ax, matrix, ranks = frame.ax, traffic.to_numpy(), traffic.index.tolist()
-    if frame.owns_figure:
-        ax.figure.set_size_inches(6.5, 6)  # type: ignore[union-attr]
+    frame.resize(6.5, 6)
     most = max(int(matrix.max()), 1)
     image = ax.imshow(np.ma.masked_equal(matrix, 0), _SHADES, vmin=0, vmax=most, aspect="auto")
     ax.grid(False)

@@ -108,6 +108,23 @@ class TraceResult(Result):
         """Write a Chrome trace, a JSON file that https://ui.perfetto.dev opens."""
         return storage.write_atomically(path, perfetto.to_json(self._one_run(), self._notes()))
 
+    def _finding(self, **options: Any) -> str:
+        if options.get("view") == "traffic":
+            sent: Any = self.traffic().stack()
+            if not sent.any():
+                return ""
+            sender, receiver = sent.idxmax()
+            busiest = f"{format_bytes(sent.max())}, from rank {sender} to rank {receiver}"
+            pairs = provenance.count(int((sent > 0).sum()), "pair")
+            return f"Data went between {pairs} of sender and receiver, and at most {busiest}."
+        calls = self._one_run().loc[lambda events: events["op"] != SPAN]
+        if calls.empty:
+            return "The trace has spans but no calls."
+        made = provenance.count(int(calls["call"].nunique()), "call")
+        whole = f"The whole trace has {made} on {provenance.count(len(self._ranks()), 'rank')}."
+        lateness = self.stragglers()
+        return f"{whole} {lateness.finding}" if lateness.attrs["late_ranks"] else whole
+
     def _events(self) -> pd.DataFrame:
         if self.table.empty:
             raise ValueError(EMPTY)
