@@ -43,6 +43,10 @@ def _drawn(
         raise TypeError("an export draws its own figure; for yours, use ax.figure.savefig(path)")
     draw, open_before = plotter(result, view), set(plt.get_fignums())
     current = plt.gcf() if open_before else None
+    if current is None:
+        # pyplot sets up a notebook's backend at its first figure. Inside the contexts below that
+        # would be undone, and no later plot would be shown.
+        plt.close(plt.figure())
     token = exporting.set(style)
     try:
         with plt.ioff(), plt.style.context(["default", _RC | style.rc]):

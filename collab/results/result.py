@@ -23,6 +23,7 @@ KINDS = {
     "convergence": "collab.results.convergence:ConvergenceResult",
     "memory": "collab.results.memory:MemoryResult",
     "roofline": "collab.results.roofline:RooflineResult",
+    "step_model": "collab.results.step_model.result:StepModelResult",
     "step_time": "collab.results.step_time:StepTimeResult",
     "trace": "collab.results.trace:TraceResult",
 }

@@ -58,13 +58,18 @@ def colour_of(method: str, avoid: Sequence[str] = ()) -> str:
     return min(choices, key=avoid.count)
 
 
-def line_styles(ax: Axes, methods: Sequence[str]) -> list[dict[str, Any]]:
-    """Keywords for one line per entry, each unlike the others and those already on `ax`."""
-
-    used = [to_hex(line.get_color()) for line in labelled_lines(ax)]
+def colours_of(methods: Sequence[str], used: Sequence[str] = ()) -> list[str]:
+    """A colour for each entry. Names without a fixed one keep clear of the others and of `used`."""
     colours = {name: METHOD_COLOURS[name] for name in methods if name in METHOD_COLOURS}
     for name in sorted(set(methods) - set(colours)):
         colours[name] = colour_of(name, [*used, *colours.values()])
+    return [colours[name] for name in methods]
+
+
+def line_styles(ax: Axes, methods: Sequence[str]) -> list[dict[str, Any]]:
+    """Keywords for one line per entry, each unlike the others and those already on `ax`."""
+    used = [to_hex(line.get_color()) for line in labelled_lines(ax)]
+    colours = dict(zip(methods, colours_of(methods, used), strict=True))
     styles = []
     for name in methods:
         variant = used.count(colours[name])
