@@ -41,6 +41,8 @@ def test_a_method_of_unknown_scheme_is_left_out_by_name():
     measured.meta["settings"]["methods"] = {"fp16": "Mine()"}
     with pytest.warns(UserWarning, match="how fp16 would scale"):
         assert set(explore_step_time(measured).table["method"]) == {"fp32", "1bit"}
+    told = explore_step_time(measured, schemes={"fp16": "two-stage"})
+    assert point(told, "fp16", 2, 1)["bytes_seconds"] == pytest.approx(0.1 / 1.5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Step time = compute + codec + rounds * latency + bytes / speed, worked out over a grid."""
 
 import warnings
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ RANK_COUNTS = tuple(2**power for power in range(1, 11))
 
 # How the traffic of the built-in methods and compressors grows with the rank count.
 _SCHEMES = {
-    "allreduce": (
+    "two-stage": (  # which sends what a ring allreduce of its payload would
         *("fp32", "1bit", "1bit-no-ef", "fp16", "bf16", "qsgd"),
         *("adam", "naive-adam", "1bit-adam", "lamb", "1bit-lamb"),
         *("OneBit", "Float16", "BFloat16", "QSGD"),
@@ -47,8 +48,8 @@ def _assumed(parameters: Any, compute: str | float, codec: str | float) -> tuple
         raise ValueError(f"parameters must be a count such as 25_000_000, not {parameters!r}")
     size, computing, coding = 4 * float(parameters), parse_seconds(compute), parse_seconds(codec)
     methods = [
-        Method("fp32", computing, 0.0, "allreduce", size),
-        Method("1bit", computing, coding, "allreduce", size / 32),
+        Method("fp32", computing, 0.0, "two-stage", size),
+        Method("1bit", computing, coding, "two-stage", size / 32),
     ]
     return methods, (
         f"Assumed: {provenance.count(int(size / 4), 'parameter')}, {format_seconds(computing)} of "
@@ -56,7 +57,7 @@ def _assumed(parameters: Any, compute: str | float, codec: str | float) -> tuple
     )
 
 
-def _measured(result: Any) -> list[Method]:
+def _measured(result: Any, schemes: Mapping[str, str]) -> list[Method]:
     if not isinstance(result, Result) or result.meta.get("kind") != "step_time":
         given = (
             f"a {result.meta.get('kind')} result" if isinstance(result, Result) else repr(result)
@@ -70,17 +71,24 @@ def _measured(result: Any) -> list[Method]:
     if not n or n < 2:
         raise ValueError('meta["environment"]["world_size"] must say how many ranks were measured')
     specs = (meta.get("settings") or {}).get("methods") or {}
+    for label, scheme in schemes.items():
+        result.where(method=label)  # refuses a label that was not measured
+        if scheme not in _SCHEMES:
+            raise ValueError(f"a scheme must be one of {list(_SCHEMES)}, not {scheme!r}")
     methods, unknown = [], []
     for label, rows in result.complete_table().groupby("method", sort=False):
         spec = str(specs.get(label, label)).partition("(")[0]
-        scheme = next((scheme for scheme, names in _SCHEMES.items() if spec in names), None)
-        if scheme is None:
+        usual = next((scheme for scheme, names in _SCHEMES.items() if spec in names), "")
+        if not (scheme := schemes.get(str(label), usual)):
             unknown.append(str(label))
             continue
         compute, codec, sent = rows[["compute_seconds", "codec_seconds", "wire_bytes"]].median()
         payload = sent / _exchange(scheme, 1, n).bytes
         methods.append(Method(str(label), compute, codec, scheme, payload))
-    problem = f"how {', '.join(unknown)} would scale with the rank count is not known"
+    problem = (
+        f"how {', '.join(unknown)} would scale with the rank count is not known; pass "
+        f"schemes={dict.fromkeys(unknown, 'two-stage')}, or 'allgather' if that is how it is sent"
+    )
     if not methods:
         raise ValueError(f"nothing to model: {problem}")
     if unknown:
@@ -92,15 +100,18 @@ def explore_step_time(
     measured: Result | None = None,
     *,
     latency: str | float = "20 us",
+    schemes: Mapping[str, str] | None = None,
     parameters: float | None = None,
     compute: str | float | None = None,
     codec: str | float | None = None,
 ) -> Result:
     """A model of a training step, which a notebook shows with sliders for link speed and ranks.
 
-    Compute time, codec time and bytes come from `measured`, a result of `experiments.step_time`.
-    Without one, float32 is compared with 1-bit for the `parameters`, `compute` and `codec` that
-    you assume: 25 million, "100 ms" and "10 ms" unless given. `plot()` draws it without sliders.
+    Compute time, codec time and bytes come from `measured`, a result of `experiments.step_time`;
+    `schemes` says whether each method of your own is "two-stage" or "allgather".
+
+    With nothing measured, float32 is compared with 1-bit for the `parameters`, `compute` and `codec`
+    that you assume: 25 million, "100 ms" and "10 ms" unless given. `plot()` has no sliders.
     """
     delay = parse_seconds(latency)
     meta: dict[str, Any] = {"kind": "step_model", "model": True}
@@ -114,7 +125,8 @@ def explore_step_time(
     elif (parameters, compute, codec) != (None, None, None):
         raise TypeError("give a measured result, or parameters, compute and codec, but not both")
     else:
-        methods, origin = _measured(measured), "Compute and codec times stay as measured."
+        methods = _measured(measured, schemes or {})
+        origin = "Compute and codec times stay as measured."
         (source,) = provenance.sources(measured.meta).values()
         meta["environment"] = source["environment"]
         workload = provenance.shared_setting(measured.meta, "workload")
