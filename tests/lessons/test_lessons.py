@@ -1,67 +1,27 @@
-import os
 import re
-import shutil
-import sys
-import time
-import uuid
-from contextlib import suppress
-from pathlib import Path
 
 import nbformat
-import psutil
 import pytest
-from jupyter_client import AsyncKernelManager
-from jupyter_client.kernelspec import KernelSpecManager
-from nbclient import NotebookClient
 
-FOLDER = Path(__file__).parents[2] / "notebooks"
-LESSONS = sorted(FOLDER.glob("*.ipynb"))
+from book import lessons, runs
+from book.lessons import FOLDER, cells_of
+from collab.communication import devices
+
+LESSONS = lessons.find()
 NOTEBOOKS = sorted(p for p in FOLDER.rglob("*.ipynb") if ".ipynb_checkpoints" not in p.parts)
-MARK = "COLLAB_TEST_LESSON"
+BINDER_BYTES = 2e9
 PLOT_CALL = re.compile(r"^[^#\n]*\.plot\(", re.MULTILINE)
+INDEX_ROW = re.compile(r"^\| \[(\d+)\. .*\]\((.*)\) \|.*\?.*\|([\d, ]*)\| (\d+) \|$", re.MULTILINE)
+# Other people's pages point at these. Add a new figure here, and remove none.
+PUBLISHED = (lessons.ROOT / "tests/lessons/published_figures.txt").read_text().split()
 
 
 def name_of(path):
     return str(path.relative_to(FOLDER))
 
 
-def cells_of(notebook, kind):
-    return [cell for cell in notebook.cells if cell.cell_type == kind]
-
-
-def execute(path, mark):
-    """Run every cell; an error in one that is not tagged `raises-exception` raises here."""
-    notebook = nbformat.read(path, as_version=4)
-    # With no folders to search, the only kernel is the one ipykernel offers for sys.executable.
-    manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    assert manager.kernel_spec.argv[0] == sys.executable
-    environment = {**os.environ, MARK: mark}
-    environment.pop("MPLBACKEND", None)  # the kernel then draws inline
-    client = NotebookClient(notebook, km=manager, timeout=300)
-    client.execute(cwd=str(path.parent), env=environment, cleanup_kc=True)
-    return notebook
-
-
-def processes_marked(mark):
-    """The environment finds even those whose parent has died."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(MARK) == mark:
-                found.append(process)
-    return found
-
-
-def end_survivors(mark):
-    deadline = time.monotonic() + 15
-    while (survivors := processes_marked(mark)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    commands = []
-    for process in survivors:
-        with suppress(psutil.Error):
-            commands.append(" ".join(process.cmdline()))
-            process.kill()
-    return commands
+def prose_of(path):
+    return "\n".join(cell.source for cell in cells_of(lessons.read(path), "markdown"))
 
 
 def test_lessons_are_numbered_and_start_at_the_first():
@@ -71,9 +31,25 @@ def test_lessons_are_numbered_and_start_at_the_first():
     assert len({name[:2] for name in names}) == len(names)
 
 
+def test_index_has_every_lesson_in_order_with_its_prerequisites_and_time():
+    rows = INDEX_ROW.findall((FOLDER / "README.md").read_text())
+    assert [link for _, link, _, _ in rows] == [path.name for path in LESSONS]
+    for number, link, needs, _ in rows:
+        assert int(number) == int(link[:2])
+        earlier = [int(need) for need in re.findall(r"\d+", needs)]
+        assert bool(earlier) == (number != "1")
+        assert all(need < int(number) for need in earlier)
+
+
+def test_figures_keep_their_labels():
+    cells = [cell for path in LESSONS for cell in lessons.read(path).cells]
+    labels = [cell.metadata.label for cell in cells if "label" in cell.metadata]
+    assert sorted(labels) == sorted(set(PUBLISHED))
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
 def test_notebook_is_valid_and_has_no_outputs(path):
-    notebook = nbformat.read(path, as_version=4)
+    notebook = lessons.read(path)
     nbformat.validate(notebook)
     assert notebook.metadata.kernelspec.name == "python3"
     for cell in cells_of(notebook, "code"):
@@ -83,8 +59,22 @@ def test_notebook_is_valid_and_has_no_outputs(path):
 @pytest.mark.parametrize("path", LESSONS, ids=name_of)
 @pytest.mark.parametrize("heading", ["goals", "exercises"])
 def test_lesson_has_heading(path, heading):
-    prose = "\n".join(cell.source for cell in cells_of(nbformat.read(path, 4), "markdown"))
-    assert re.search(rf"^#+ .*\b{heading}\b", prose, re.MULTILINE | re.IGNORECASE)
+    assert re.search(rf"^#+ .*\b{heading}\b", prose_of(path), re.MULTILINE | re.IGNORECASE)
+
+
+@pytest.mark.parametrize("path", LESSONS[1:], ids=name_of)
+def test_lesson_begins_with_the_cell_for_colab(path):
+    first, mine = (cells_of(lessons.read(each), "code")[0] for each in (LESSONS[0], path))
+    assert "google.colab" in mine.source
+    assert (mine.source, mine.metadata) == (first.source, first.metadata)
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=name_of)
+def test_links_lead_to_the_next_lesson_and_work_in_a_students_copy(path):
+    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose_of(path))
+    assert [link for link in links if ".." in link or not (FOLDER / link).exists()] == []
+    for following in LESSONS[LESSONS.index(path) + 1 :][:1]:
+        assert following.name in links
 
 
 @pytest.mark.timeout(330)
@@ -93,19 +83,11 @@ def test_lesson_has_heading(path, heading):
     [*LESSONS[:3], *(pytest.param(path, marks=pytest.mark.slow) for path in LESSONS[3:])],
     ids=name_of,
 )
-def test_lesson_runs_top_to_bottom(path, tmp_path):
-    copy = shutil.copytree(FOLDER, tmp_path / "lessons") / path.name
-    mark = uuid.uuid4().hex
-    try:
-        notebook = execute(copy, mark)
-    finally:
-        survivors = end_survivors(mark)
-    assert survivors == []
-
-    code = cells_of(notebook, "code")
-    for cell in code:
-        raised = any(output.output_type == "error" for output in cell.outputs)
-        assert raised == ("raises-exception" in cell.metadata.get("tags", [])), cell.source
-    if any(PLOT_CALL.search(cell.source) for cell in code):
-        shown = {kind for cell in code for out in cell.outputs for kind in out.get("data", {})}
-        assert shown & {"image/png", "image/svg+xml"}
+def test_lesson_runs_top_to_bottom(path):
+    # This raises for a cell that fails or should have, a figure that is missing or has no label,
+    # and a process left behind. It keeps the run, so that `make book` need not repeat it.
+    notebook = runs.run(path)
+    if any(PLOT_CALL.search(cell.source) for cell in cells_of(notebook, "code")):
+        assert lessons.pictures(path, notebook)
+    if devices.resolve("auto") == "cpu":  # as on Binder
+        assert 1e8 < notebook.metadata.run.peak_bytes < BINDER_BYTES
