@@ -1,0 +1,117 @@
+"""A student's first hour, in JupyterLab in headless Chromium. Screenshots go to build/screens."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from book import lessons, runs
+
+pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.timeout(300)]
+SCREENS = lessons.ROOT / "build/screens"
+
+
+@pytest.fixture
+def playwright():
+    return pytest.importorskip("playwright.sync_api", reason="needs the extra `browser`")
+
+
+@pytest.fixture
+def page(playwright):
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=[only_loopback])
+        page = browser.new_page(viewport={"width": 1300, "height": 900})
+        page.set_default_timeout(90_000)
+        playwright.expect.set_options(timeout=90_000)
+        yield page
+        page.screenshot(path=SCREENS / "last.png")
+        browser.close()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """`collab lab`, for a user who has never run Jupyter: its process and its address."""
+    home = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    command = [sys.executable, "-m", "collab.cli", "lab", tmp_path / "lessons", "--no-browser"]
+    command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
+    server = psutil.Popen(command, env={**os.environ, **home})
+    try:
+        about = None
+        while about is None:
+            assert server.poll() is None
+            time.sleep(0.1)
+            with suppress(OSError, ValueError):
+                about = json.loads((tmp_path / f"RUNTIME/jpserver-{server.pid}.json").read_text())
+        yield server, f"{about['url']}?token={about['token']}"
+    finally:
+        family = [server, *server.children(recursive=True)]
+        server.terminate()
+        _, left = psutil.wait_procs(family, timeout=30)
+        left = [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
+        for process in left:
+            process.kill()
+    assert left == []
+
+
+def choose(page, menu, item):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+
+
+def photograph(page, cell, name):
+    cell.scroll_into_view_if_needed()
+    page.screenshot(path=SCREENS / f"{name}.png")
+
+
+def type_and_run(page, source):
+    """In a new cell below the selected one, as a student would."""
+    page.get_by_title("Insert a cell below (B)").first.click()
+    page.keyboard.press("Enter")
+    page.keyboard.insert_text(source)
+    page.keyboard.press("Control+Enter")
+    return page.locator(".jp-Notebook .jp-Cell.jp-mod-active .jp-OutputArea")
+
+
+def test_first_lesson_a_fault_and_an_interrupt(lab, page, playwright):
+    expect, (server, address) = playwright.expect, lab
+    page.goto(address)
+    expect(page.get_by_role("heading", name="1. Ranks and collectives")).to_be_visible()
+    expect(page.get_by_text(re.compile(r"\| Idle$"))).to_be_visible()
+    page.screenshot(path=SCREENS / "1-opened.png")
+
+    choose(page, "Run", "Run All Cells")
+    count = len(lessons.cells_of(lessons.read(lessons.find()[0]), "code"))
+    expect(page.locator(".jp-InputPrompt").last).to_have_text(f"[{count}]:")
+    expect(page.get_by_text(re.compile(r"\| Idle$"))).to_be_visible()
+    plot = page.locator(".jp-RenderedImage img")
+    photograph(page, plot, "2-plot")
+    assert plot.evaluate("image => image.naturalWidth") > 400
+    photograph(page, page.get_by_text(re.compile(r"I am rank 3 of 4")), "3-ranks")
+
+    page.locator(".jp-CodeCell .jp-InputPrompt").nth(1).click()
+    page.keyboard.press("Control+Enter")  # the lesson's last cell has stopped the cluster
+    output = type_and_run(page, "%%px\nmine = 10 * comm.rank\ncomm.allreduce(1 / (comm.rank - 2))")
+    expect(output).to_contain_text("ZeroDivisionError")
+    expect(output).to_contain_text(re.compile(r"[Rr]ank 2"))
+    photograph(page, output, "4-fault")
+
+    source = "%%px\nimport time\nif comm.rank == 1:\n    time.sleep(3600)\ncomm.barrier()"
+    output = type_and_run(page, source)
+    expect(output).to_contain_text(re.compile(r"wait.*rank 1", re.DOTALL))
+    photograph(page, output, "5-waiting")
+    page.get_by_title("Interrupt the kernel").click()
+    expect(output).to_contain_text(re.compile("interrupt", re.IGNORECASE))
+    photograph(page, output, "6-interrupted")
+
+    output = type_and_run(page, "%%px\nprint('the sum is', comm.allreduce(mine))")
+    expect(output).to_contain_text("the sum is 60")
+    photograph(page, output, "7-carried-on")
+    print(f"JupyterLab, its kernel and the cluster hold {runs.memory_of(server) / 1e9:.2f} GB")
