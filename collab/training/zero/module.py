@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from collab.communication.symmetric import SymmetricWorkspace
+from collab.training import owners
 from collab.training.replicas import make_equal
 from collab.training.zero import checkpoint, requirements
 from collab.training.zero.registry import Registry
-
-_live: "WeakSet[ShardedModule]" = WeakSet()
 
 
 class ShardedModule(nn.Module):
@@ -34,9 +32,8 @@ class ShardedModule(nn.Module):
         if symmetric and stage != 3:
             raise ValueError(f"symmetric=True is for the gathers of stage 3, not of stage {stage}")
         named = list(module.named_parameters())
-        for earlier in sorted(_live, key=lambda wrapper: wrapper._age):
-            if any(earlier.registry.find(param) for _, param in named):
-                earlier.unwrap()  # as when a cell is run again
+        self._open = False
+        owners.claim(module.parameters(), self)  # an earlier wrapper is closed
         requirements.require_shardable(named)
         settings = (type(self).__name__, stage, bool(symmetric))
         make_equal(comm, [*module.parameters(), *module.buffers()], settings)
@@ -45,15 +42,15 @@ class ShardedModule(nn.Module):
         # Not a child, or torch would count the full parameters among this module's own.
         self.__dict__["module"] = module
         self.comm, self.stage, self.training = comm, stage, module.training
-        self._age = max((wrapper._age for wrapper in _live), default=0) + 1
-        self._hooks: list[Any] = []  # handles, removed by `unwrap`
+        self._hooks: list[Any] = []  # handles, removed by `close`
         with comm.uninterrupted():
             module.zero_grad()
             self.registry = Registry(named, comm, stage < 3, self._workspace)
             self.registry.hide_unusable()
             for entry in self.registry.entries:
                 self._parameters[entry.name] = entry.shard
-            _live.add(self)
+            owners.claim(self.parameters(), self)
+            self._open = True
             # The module is of no use without its shards, so it keeps them alive.
             module.__dict__["_sharded_by"] = lambda: self
 
@@ -119,26 +116,28 @@ class ShardedModule(nn.Module):
         finally:
             for entry, keep in kept.items():
                 entry.keep = keep
+            views_too, registry.frees_views = registry.frees_views, False  # such as a state_dict()
             registry.abort()
+            registry.frees_views = views_too
             registry.hide_unusable()
 
-    def unwrap(self) -> nn.Module:
-        """End the sharding, and return the plain module with its full parameters."""
-        if self in _live:
-            self.registry.refresh("unwrap()")
+    def close(self) -> None:
+        """End the sharding, and leave `module` a plain one with its full parameters."""
+        if self._open:
+            self.registry.refresh("close()")
             self.registry.gather(self.registry.entries)
             if self._workspace:
                 self._workspace.close()
             for hook in self._hooks:
                 hook.remove()
-            _live.discard(self)
+            self._open = False
+            owners.release([*self.module.parameters(), *self.parameters()], self)
             self.module.__dict__.pop("_sharded_by", None)
-        return self.module
 
     def _require_wrapped(self) -> None:
-        if self not in _live:
+        if not self._open:
             raise RuntimeError(
-                "this wrapper's module has been unwrapped or wrapped again: use the newer "
+                "this wrapper has been closed, or its module wrapped again: use the newer "
                 "object, and make an optimizer from its parameters()"
             )
 

@@ -1,7 +1,7 @@
 """One parameter, cut into equal shards, and the memory that its full value takes now and then."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,7 @@ class ShardedParameter:
 
     The flattened values are padded with zeros to n equal rows, and rank r owns row r. If
     `resident`, the full value stays in memory and the shard is a view of it. Otherwise `free`
-    shrinks its storage to nothing. Views that autograd has saved share that storage, so they
-    hold no memory meanwhile, and are good again after the next gather.
+    leaves the parameter its shape and a storage of no bytes.
     """
 
     def __init__(self, name: str, param: nn.Parameter, rank: int, n: int, resident: bool) -> None:
@@ -34,16 +33,22 @@ class ShardedParameter:
         self.length = -(-self.numel // n)
         self.nbytes = n * self.length * param.element_size()
         self._rank, self._n, self._class = rank, n, type(param)
-        self._move_in()
-        own = self._rows[rank]
+        self._move_in(param.data)
+        own = self.rows[rank]
         self.shard = nn.Parameter(own.data if resident else own.clone(), param.requires_grad)
+        self.shard.__dict__["_is_shard"] = True
+        self._trainable = param.requires_grad
 
-    def _move_in(self) -> None:
+    def _move_in(self, values: Tensor) -> None:
         """Give the parameter a storage of its own, which has room for the padding."""
-        values = self.param.data
-        self._rows = values.new_zeros(self._n, self.length)
-        self.param.data = self.unpadded(self._rows).copy_(values)
-        self.storage = self._rows.untyped_storage()
+        rows = values.new_zeros(self._n, self.length)
+        self.unpadded(rows).copy_(values)
+        self._point_at(rows)
+
+    def _point_at(self, rows: Tensor) -> None:
+        self.rows, self.storage = rows, rows.untyped_storage()
+        with torch._C.DisableTorchFunctionSubclass():
+            self.param.data = self.unpadded(rows)
 
     def unpadded(self, rows: Tensor) -> Tensor:
         return rows.reshape(-1)[: self.numel].view(self.shape)
@@ -67,20 +72,29 @@ class ShardedParameter:
         if self.storage.nbytes() < self.nbytes:
             self.storage.resize_(self.nbytes)
         # An alias: a storage that NumPy has seen can never be resized again.
-        return torch.from_dlpack(self._rows)
+        return torch.from_dlpack(self.rows)
 
-    def free(self) -> None:
+    def free(self, views_too: bool) -> None:
+        """Give the memory back. Unless `views_too`, whoever has a view of it keeps it alive."""
         self.gathered = False
-        if not self.storage.resizable():  # someone holds `param.numpy()`, which stays theirs
-            self.show()
-            self._move_in()
-        self.storage.resize_(0)
+        if self.storage.nbytes() and not (views_too and self.storage.resizable()):
+            with torch.inference_mode(False):
+                self._point_at(self.rows.new_empty(self._n, self.length))
+        if self.storage.nbytes():
+            self.storage.resize_(0)
 
     def follow(self) -> None:
         """Take up a resident parameter whose `data` has been replaced since it was sharded."""
         if self.param.untyped_storage() is not self.storage:
-            self._move_in()
-            self.shard.data = self._rows[self._rank]
+            self._move_in(self.param.data)
+            self.shard.data = self.rows[self._rank]
+
+    def share_freezing(self) -> None:
+        """Let a change of `requires_grad`, to the parameter or to the shard, hold for both."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if not self.param.requires_grad == self.shard.requires_grad == self._trainable:
+                self._trainable = not self._trainable
+                self.param.requires_grad = self.shard.requires_grad = self._trainable
 
     def hide(self) -> None:
         """Until `show`, using the parameter's values is an error, and not a crash."""
@@ -93,8 +107,8 @@ class ShardedParameter:
 class Hidden(nn.Parameter):
     """The class of a parameter while its values are missing or out of date."""
 
-    # During a forward pass, these are offered each such parameter, and may gather it.
-    rescuers: ClassVar[list[Callable[[Tensor], None]]] = []
+    # Each is asked to `rescue` such a parameter, and gathers it if its own model is running.
+    rescuers: ClassVar["WeakSet[Any]"] = WeakSet()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,9 +119,9 @@ class Hidden(nn.Parameter):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         for each in tree_leaves((args, kwargs)):
-            for rescue in cls.rescuers:
+            for rescuer in cls.rescuers:
                 if isinstance(each, Hidden):
-                    rescue(each)
+                    rescuer.rescue(each)
             if isinstance(each, Hidden):
                 raise RuntimeError(
                     f"this parameter of shape {tuple(each.shape)} is sharded, and this rank holds "

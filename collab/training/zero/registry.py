@@ -34,6 +34,8 @@ class Registry:
         self.via = via or comm  # whatever has the `allgather` that parameters travel by
         self.entries: list[ShardedParameter] = []
         self.most_reducing = 2  # each holds full gradients, so more of them cost memory
+        # A graph says when each view is used, so its releases may empty the views too.
+        self.frees_views = True
         self._by_id: dict[int, ShardedParameter] = {}
         self._gathering: dict[ShardedParameter, _Transfer] = {}
         self._reducing: deque[_Transfer] = deque()
@@ -59,7 +61,7 @@ class Registry:
         """Begin one allgather, for each dtype, of those that are neither here nor on their way."""
         missing = [e for e in entries if not e.gathered and e not in self._gathering]
         for alike in _by_kind(missing):
-            with self.comm.uninterrupted():
+            with self.comm.uninterrupted(), torch.inference_mode(False):
                 if len(alike) == 1:
                     shards, out = alike[0].shard.detach(), alike[0].allocate()
                 else:
@@ -93,7 +95,7 @@ class Registry:
         if entry in self._gathering:
             self.wait(entry)  # the transfer is writing to that memory
         if not entry.keep:
-            entry.free()
+            entry.free(self.frees_views)
 
     def start_reduce(self, entries: Entries, gradients: Sequence[Tensor]) -> None:
         """Begin one reduce-scatter, for each dtype, that averages these full gradients."""
@@ -129,6 +131,13 @@ class Registry:
                     shard.grad = piece if shard.grad is None else shard.grad.add_(piece)
                     self._awaiting_step.add(entry)
 
+    def drain(self) -> None:
+        """Wait for everything that is under way. Only `finish_reduce` changes `grad`."""
+        for entry in list(self._gathering):
+            self.wait(entry)
+        while self._reducing:
+            self._take_reduced()
+
     def abort(self) -> None:
         """After a fault: let what is under way end, and forget it. Shards keep their `grad`."""
         for transfer in [*self._gathering.values(), *self._reducing]:
@@ -153,6 +162,7 @@ class Registry:
             self.comm.allreduce(stale, "max", signature=signature)
         for entry, is_stale in zip(self.entries, stale, strict=False):
             entry.gathered = entry.gathered and not is_stale
+            entry.share_freezing()
             if self._versions[entry] != entry.shard._version or entry.shard.grad is None:
                 self._awaiting_step.discard(entry)
             self._versions[entry] = entry.shard._version

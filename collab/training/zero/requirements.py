@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from collab.training.zero.parameter import Hidden
 
+_NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "CompressedOptimizer")
+
 
 def require_communicator(comm: Any) -> None:
     if not hasattr(comm, "reduce_scatter"):
@@ -20,7 +22,9 @@ def require_shardable(named: Sequence[tuple[str, Tensor]]) -> None:
     owners: dict[tuple[torch.device, int], str] = {}
     for name, param in named:
         if isinstance(param, Hidden):
-            raise ValueError(f"{name} is sharded already, by a wrapper that has not been unwrapped")
+            raise ValueError(f"{name} is sharded already, by a wrapper that has not been closed")
+        if getattr(param, "_is_shard", False):
+            raise ValueError(f"{name} is a shard already: give shards to an ordinary optimizer")
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} has no shape yet: run the lazy module once before sharding")
         if param.is_meta:
@@ -34,3 +38,17 @@ def require_shardable(named: Sequence[tuple[str, Tensor]]) -> None:
                     f"{first} and {name} are two parameters over the same memory, which sharding "
                     "would part: tie them by assigning the one Parameter to both places"
                 )
+
+
+def require_elementwise(optimizer_class: Any) -> None:
+    if not callable(optimizer_class):
+        raise TypeError(
+            "optimizer_class must be a class such as torch.optim.Adam, not "
+            f"{type(optimizer_class).__name__}: its settings follow as keywords"
+        )
+    for kind in getattr(optimizer_class, "__mro__", ()):
+        if kind.__name__ in _NEED_WHOLE_TENSORS:
+            raise ValueError(
+                f"{optimizer_class.__name__} needs whole tensors, and a shard is a flat piece of "
+                "one: use an optimizer that treats each element by itself, such as Adam or SGD"
+            )

@@ -1,0 +1,159 @@
+"""The forward and backward pass of a sharded module, driven by the hooks of torch."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from collab.errors import MismatchError
+from collab.training.zero.gathering import Gatherer, in_backward
+from collab.training.zero.gradients import AsTheyCome, InAgreedOrder
+from collab.training.zero.registry import Registry
+
+_SAME_PATH = (
+    "At stage 3 a parameter is gathered by all ranks together, so they must all run the same "
+    "layers in the same order, forward and backward. Stage 2 lets them differ."
+)
+
+
+class Hooks:
+    """Runs `module`, whose parameters are in `registry`: at stage 2 if they are resident."""
+
+    def __init__(self, module: nn.Module, registry: Registry, prefetch: int = 1) -> None:
+        self.module, self.registry = module, registry
+        stage = 2 if registry.resident else 3
+        self._handles: list[Any] = []
+        self._gradients = (InAgreedOrder if stage == 2 else AsTheyCome)(self.registry)
+        self._gatherer = Gatherer(self.registry, prefetch) if stage == 3 else None
+        self._agreed = ("a forward pass", f"stage {stage}", f"prefetch {prefetch}")
+        self._syncing = True
+        self._unfinished = False  # a pass has begun and not ended: between passes, a fault
+        self._ending: Callable[[], Any] = lambda: None
+
+        # torch's collector does not follow a tensor's hooks, so they must not hold this object.
+        owner = weakref.ref(self)
+        for index, entry in enumerate(self.registry.entries):
+            param, trainable = entry.param, entry.shard.requires_grad
+            if param.is_floating_point() or param.is_complex():
+                param.requires_grad = True  # a frozen one may be thawed later
+                hook = partial(_call, owner, "_gradient_is_ready", index)
+                self._handles.append(param.register_post_accumulate_grad_hook(hook))
+                param.requires_grad = trainable
+        if self._gatherer:
+            self._gatherer.backward_is_running = self._begin_backward
+            self._handles += self._gatherer.watch(module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if in_backward():  # a checkpoint is computing it again
+            self._begin_backward()
+            with self._gatherer.saving() if self._gatherer else nullcontext():
+                return self.module(*args, **kwargs)
+        with self._recovering():
+            if self.registry.refresh(self._agreed, self._unfinished):
+                self._forget()
+            self._unfinished = True
+            self._gradients.follow_zero_grad()
+            if self._gatherer:
+                with self._gatherer.forward(("forward", self.module.training)):
+                    output = self.module(*args, **kwargs)
+            else:
+                self.registry.gather(self.registry.entries)
+                output = self.module(*args, **kwargs)
+            self._unfinished = False
+        hook = partial(_call, weakref.ref(self), "_begin_backward")
+        for tensor in _tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(hook)
+        return output
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+
+    def _begin_backward(self) -> None:
+        if self._ending() is not None:
+            return
+        if self._unfinished:
+            raise RuntimeError("the last pass failed, so this one must begin with a new forward")
+
+        def end() -> None:
+            self._end_backward()
+
+        # Autograd holds the only reference, and drops it if the pass fails.
+        self._ending, self._unfinished = weakref.ref(end), True
+        torch.autograd.Variable._execution_engine.queue_callback(end)
+        self._gradients.follow_zero_grad()
+        self._gradients.begin()
+        if self._gatherer:
+            self._gatherer.begin("backward")
+        else:
+            self.registry.show_all()
+
+    def _gradient_is_ready(self, index: int) -> None:
+        entry = self.registry.entries[index]
+        self._begin_backward()
+        if self._gatherer:
+            self._gatherer.release(entry)
+        if self._syncing:
+            self._gradients.arrived(entry)
+
+    def _end_backward(self) -> None:
+        with self._recovering():
+            if self._gatherer:
+                self._gatherer.end_backward()
+            with self.registry.comm.uninterrupted():
+                if self._syncing:
+                    self._gradients.finish()
+                else:
+                    self._gradients.hold()
+                self.registry.hide_unusable()
+                self._ending, self._unfinished = lambda: None, False
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """Leave nothing under way. `_unfinished` stays, to tell the others at the next forward."""
+        try:
+            yield
+        except BaseException as error:
+            self._unfinished = True
+            self._forget()
+            if isinstance(error, MismatchError) and self._gatherer:
+                error.add_note(_SAME_PATH)
+            raise
+
+    def _forget(self) -> None:
+        self.registry.abort()
+        self.registry.hide_unusable()
+        self._gradients.forget()
+        self._ending = lambda: None
+        if self._gatherer:
+            self._gatherer.forget()
+
+
+def _call(owner: "weakref.ref[Hooks]", method: str, *args: Any) -> None:
+    """A tensor's hook. The last argument is the tensor, which is not needed."""
+    if (hooks := owner()) is not None:
+        getattr(hooks, method)(*args[:-1])
+
+
+def _tensors_in(output: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from _tensors_in([getattr(leaf, field.name, None) for field in fields(leaf)])
