@@ -1,0 +1,43 @@
+"""The simplest data parallelism that is right: finish backward, then reduce each gradient."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from collab.training.data_parallel.replica import Averager, Replica
+
+
+class NaiveDataParallel(Replica):
+    """One blocking allreduce for each parameter, after the backward pass.
+
+    It pays the link's latency for every tensor and overlaps nothing: the baseline for
+    `DataParallel`. Sparse gradients become dense.
+    """
+
+    def __init__(self, module: nn.Module, comm: Any) -> None:
+        super().__init__(module, _OneByOne(module, comm, type(self).__name__))
+
+
+class _OneByOne(Averager):
+    _backward = None
+
+    def on_gradient(self, number: int) -> None:
+        if (backward := torch._C._current_graph_task_id()) != self._backward:
+            self._backward = backward
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(self._average)  # runs when this backward pass ends
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        params = [param for param in self.params if param.requires_grad]
+        # Ranks may have used different parameters, but they must all make the same calls.
+        lacking = [at for at, param in enumerate(params) if param.grad is None]
+        unused = set.intersection(*map(set, self.comm.allgatherv(np.array(lacking, np.int32))))
+        for at, param in enumerate(params):
+            if at not in unused:
+                param.grad = (
+                    torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+                )
+                self.comm.allreduce(param.grad, "mean")
