@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from collab.compression.compressor import require_count
-from collab.training import checkpoint, settings, variance
+from collab.training import checkpoint, owners, settings, variance
 from collab.training.blocks import Block, Member, Run, gradient_of, is_trainable, is_usable
 from collab.training.channel import Channel
 from collab.training.replicas import make_equal
@@ -128,6 +128,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
         group = self.param_groups[-1]
         try:
             self._check_group(group)
+            owners.claim(group["params"], self)
             make_equal(self.comm, group["params"], (*self._agreed, bool(group.get("non_freeze"))))
         except BaseException:
             self.param_groups.pop()
