@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from collab.experiments.bandwidth_sweep.sweep import bandwidth
     from collab.experiments.bucket_sweep import buckets
     from collab.experiments.convergence_sweep import convergence
+    from collab.experiments.gpu_runs import saved_gpu_run
+    from collab.experiments.gauge import memory_in_use
     from collab.experiments.live import watch
     from collab.experiments.memory_sweep import memory
     from collab.experiments.recorder import Recorder
@@ -21,7 +23,9 @@ __all__ = [
     "buckets",
     "convergence",
     "memory",
+    "memory_in_use",
     "roofline",
+    "saved_gpu_run",
     "step_time",
     "watch",
 ]
@@ -33,7 +37,9 @@ _HOMES = {
     "buckets": "bucket_sweep",
     "convergence": "convergence_sweep",
     "memory": "memory_sweep",
+    "memory_in_use": "gauge",
     "roofline": "roofline_sweep",
+    "saved_gpu_run": "gpu_runs",
     "step_time": "step_time_sweep",
     "watch": "live",
     "Recorder": "recorder",

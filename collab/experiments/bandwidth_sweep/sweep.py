@@ -66,10 +66,10 @@ def bandwidth(
         if not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise ValueError(f"{name} must be a number of seconds above zero, not {value!r}")
     emulated = None if link is None else Link.parse(link)
-    specs, routes = _labelled(methods, collective), _transports(transports, cluster.device)
+    specs, routes = labelled(methods, collective), _transports(transports, cluster.device)
     if sizes is None:
         sizes = _default_sizes(cluster, emulated)
-    chosen = _sizes(sizes, granule(collective, cluster.size))
+    chosen = whole_sizes(sizes, granule(collective, cluster.size))
     for refusal in cluster.run(resources.refusal, collective, specs, routes, chosen[-1], emulated):
         if refusal is not None:
             raise refusal
@@ -100,7 +100,7 @@ def bandwidth(
         warnings.warn(f"{note}; the result holds those.", stacklevel=2)
         return _result(rows, meta | {"interrupted": True}, [note])
     except Exception as error:
-        failure = _located(error, label, point.size)
+        failure = located(error, label, point.size)
         failure.result = _result(rows, meta, []) if rows else None  # type: ignore[attr-defined]
         raise failure from failure.__cause__
     return _result(rows, meta, [])
@@ -121,7 +121,7 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if is_many else [value]
 
 
-def _labelled(methods: Any, collective: str) -> dict[str, Any]:
+def labelled(methods: Any, collective: str) -> dict[str, Any]:
     if isinstance(methods, Mapping):
         pairs = [(str(label), spec) for label, spec in methods.items()]
     else:
@@ -168,7 +168,7 @@ def _default_sizes(cluster: Any, link: Link | None) -> list[int]:
     return sizes[: max(3, sum(size <= largest for size in sizes))]
 
 
-def _sizes(sizes: Any, multiple: int) -> list[int]:
+def whole_sizes(sizes: Any, multiple: int) -> list[int]:
     """Ascending, and rounded down to whole elements as nccl-tests does, but to one at least."""
     asked = [parse_bytes(size) for size in _listed(sizes)]
     if not asked or min(asked) < 1:
@@ -176,7 +176,7 @@ def _sizes(sizes: Any, multiple: int) -> list[int]:
     return sorted({max(size // multiple, 1) * multiple for size in asked})
 
 
-def _located(error: Exception, label: str, size: int) -> Exception:
+def located(error: Exception, label: str, size: int) -> Exception:
     """The error, saying at which point of the sweep it arose."""
     cause = error.cause if isinstance(error, RankError) else error
     where = f"at {format_bytes(size)} ({size:,} bytes)"

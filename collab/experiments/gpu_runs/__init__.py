@@ -1,0 +1,24 @@
+"""Results from machines with GPUs, for those who have none. Each says where it came from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from collab.experiments.arguments import require_name
+
+if TYPE_CHECKING:
+    from collab.results import Result
+
+FOLDER = Path(__file__).parent
+
+
+def saved_gpu_run(name: str) -> Result:
+    """A result that ships with collab: "roofline", "transports" or "nccl-tests".
+
+    Its plot names the hardware, and the program that was measured, which need not be collab.
+    """
+    from collab.results import load
+
+    require_name("saved GPU run", str(name), sorted(path.stem for path in FOLDER.glob("*.json")))
+    return load(FOLDER / f"{name}.json")

@@ -1,0 +1,49 @@
+"""Speed against array size, under the roof that the memory sets."""
+
+from matplotlib.axes import Axes
+
+from collab.costs import format_bandwidth
+from collab.results import provenance
+from collab.results.plots.colours import line_styles
+from collab.results.plots.frame import Frame, bytes_along_x, literal, log_ticks
+from collab.results.roofline import ROOF, RooflineResult
+
+_COLOURED_AS = {ROOF: "fp32", "1bit prototype": "1bit"}
+_WIDEST_JOINED = 16  # between sizes further apart, a line would claim to know the curve
+
+
+def draw(result: RooflineResult, ax: Axes | None, *, footnote: bool) -> Axes:
+    """See `RooflineResult.plot`."""
+    curves, shares = result.curves(), result.share_of_roof()
+    frame = Frame(ax)
+    ax = frame.ax
+    methods = [str(curve.key["method"]) for curve in curves]
+    styles = line_styles(ax, [_COLOURED_AS.get(method, method) for method in methods])
+    for curve, style in zip(curves, styles, strict=True):
+        rows, label = curve.rows, curve.label
+        speed, colour = rows["memory_gb_s"], style["color"]
+        if curve.key["method"] == ROOF:
+            ax.axhline(speed.iloc[-1], color=colour, linewidth=1, linestyle=(0, (6, 4)))
+            label += f": the roof, {format_bandwidth(speed.iloc[-1] * 1e9)}"
+        elif label in shares:
+            label += f": {shares[label]:.0%} of the roof"
+        slow, fast = (rows["moved_bytes"] / rows[f"seconds_{end}"] / 1e9 for end in ("high", "low"))
+        if (fast > slow).any():
+            ax.fill_between(rows["bytes"], slow, fast, color=colour, alpha=0.18, linewidth=0)
+        if (rows["bytes"] / rows["bytes"].shift()).min() > _WIDEST_JOINED or len(rows) == 1:
+            style = {**style, "linestyle": ""}
+        ax.plot(rows["bytes"], speed, label=literal(label), markersize=7, **style)
+
+    bytes_along_x(ax)
+    ax.set_yscale("log")
+    log_ticks(ax.yaxis)
+    ax.set(xlabel="Array size (bytes)", ylabel="Bytes that must move, over time (GB/s)")
+    frame.title("1-bit allreduce on one rank, against the memory roofline")
+    frame.legend()
+    if footnote:
+        notes = [
+            "Every method is credited with the bytes of three copies, however many it moves.",
+            "The roof and the shares are those at the largest size.",
+        ]
+        frame.footnote([*provenance.describe(result.meta), *notes])
+    return ax
