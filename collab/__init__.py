@@ -14,7 +14,7 @@ from collab.errors import (
 )
 
 if TYPE_CHECKING:
-    from collab.cluster import Cluster, start
+    from collab.cluster import Cluster, connect, start
     from collab.communication import Communicator, from_torch, init_torch, world
     from collab.results import Result, load, read_log
 
@@ -30,6 +30,7 @@ __all__ = [
     "PeerError",
     "RankError",
     "Result",
+    "connect",
     "from_torch",
     "init_torch",
     "load",
@@ -40,7 +41,7 @@ __all__ = [
 
 # Loaded on first use, so that the notebook never loads MPI and the engines never load pandas.
 _HOMES = {
-    "cluster": ("Cluster", "start"),
+    "cluster": ("Cluster", "connect", "start"),
     "communication": ("Communicator", "from_torch", "init_torch", "world"),
     "results": ("Result", "load", "read_log"),
 }

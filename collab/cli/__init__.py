@@ -11,6 +11,7 @@ from collab.cli.demo import demo
 from collab.cli.doctor import doctor
 from collab.cli.lab import lab
 from collab.cli.plot import plot
+from collab.cli.profile import profile
 
 # The user's mistakes and the machine's refusals. Anything else is a bug and keeps its traceback.
 _EXPECTED = (ValueError, OSError, collab.ClusterError, collab.CollectiveError, collab.RankError)
@@ -19,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings={"ignore_unknown_options": True})(lab)
 app.command()(demo)
 app.command()(doctor)
+app.command()(profile)
 app.command()(bench)
 app.command()(plot)
 

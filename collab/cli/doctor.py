@@ -121,7 +121,7 @@ def ranks() -> Iterator[Finding]:
         yield Finding(_OK, subject, f"{library} ({library.path})")
         subject = "launcher"
         launcher = find_launcher()
-        with start(2) as cluster:
+        with start(2, profile="") as cluster:
             yield Finding(_OK, subject, f"{launcher.path} starts ranks 0 and 1 of 2")
             aware = cluster.run(_is_cuda_aware)[0]
             detail = "yes" if aware else "no, so MPI takes GPU arrays through host memory"

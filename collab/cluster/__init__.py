@@ -1,6 +1,7 @@
 """Starting MPI engines and running code on them. Only this package knows ipyparallel."""
 
-from collab.cluster.cluster import Cluster, start
+from collab.cluster.cluster import Cluster
+from collab.cluster.entry import connect, start
 from collab.cluster.shipping import Ref
 
-__all__ = ["Cluster", "Ref", "start"]
+__all__ = ["Cluster", "Ref", "connect", "start"]

@@ -14,12 +14,12 @@ _HISTORY = 1000
 
 
 class Client(ipyparallel.Client):
-    def __init__(self, connection: dict[str, Any]) -> None:
+    def __init__(self, connection: dict[str, Any], timeout: float = 60) -> None:
         self.rank_of: dict[int, int] = {}  # by engine id, which need not be the rank
         self.cell = 0
         self._stamp: dict[str, Any] | None = None
         self._needs_rebuild = False
-        super().__init__(connection, timeout=60)
+        super().__init__(connection, timeout=timeout)
 
     def activate(self, targets: Any = "all", suffix: str = "") -> Any:
         # ipyparallel calls this on connecting; the cluster registers its magics when it is ready.
@@ -54,6 +54,23 @@ class Client(ipyparallel.Client):
         return self._send(
             self._control_stream, "collab_interrupt_request", {"cell": cell}, ident=ident
         )
+
+    def ask_hub(self) -> Any:
+        """A future of the controller's list of engines, which also shows that it is alive."""
+        return self._send(self._query_stream, "connection_request")
+
+    def catch_up(self, answer: Any) -> None:
+        """An engine that registers while a client connects is announced before it can hear."""
+        self._io_loop.add_callback(self._update_engines, answer.result()["content"]["engines"])
+
+    def dismiss_engines(self) -> None:
+        """Have the controller forget its engines, so that new ones get their ranks as ids."""
+        for engine in self.ids:
+            self._send(self._query_stream, "unregistration_request", {"id": engine})
+        deadline = time.monotonic() + 10
+        while self.ids and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.rank_of, self._needs_rebuild = {}, False
 
     def _send(self, socket: Any, msg_type: str, content: Any = None, **kwargs: Any) -> Any:
         if msg_type in _REQUESTS and self._stamp is not None:

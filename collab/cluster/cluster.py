@@ -1,18 +1,19 @@
 """The notebook's handle on its ranks."""
 
 import atexit
-import operator
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from IPython.core.getipython import get_ipython
 
-from collab.cluster import services, shipping
+from collab.cluster import services, shipping, table
 from collab.cluster.engines import Engines
+from collab.cluster.ipcluster import Ipcluster
 from collab.cluster.requests import RESTART_HINT, Listener, Request, deferred_interrupts
 from collab.cluster.shipping import Ref
-from collab.communication import devices, environment
+from collab.communication import environment
 from collab.communication.log import Event
 from collab.errors import ClusterError, ClusterLost, RankError
 
@@ -24,45 +25,24 @@ if TYPE_CHECKING:
 _current: "Cluster | None" = None
 
 
-def start(n: int | None = None, device: str = "auto", replace: bool = False) -> "Cluster":
-    """Start `n` MPI engines on this host, and make `%%px` run cells on them.
-
-    `device` is `auto`, `cpu` or `cuda`. By default `n` is the number of GPUs if there are
-    several, and else 4. Calling this again gives the same cluster if it matches; a different one
-    needs `replace=True`.
-    """
-    global _current
-    device = devices.resolve(device)
-    if n is None:
-        gpus = devices.gpu_count() if device == "cuda" else 0
-        n = gpus if gpus > 1 else 4
-    if isinstance(n, bool) or not hasattr(n, "__index__") or n < 1:
-        raise ValueError(f"n must be a whole number of ranks from 1 up, not {n!r}")
-    running = _current
-    if running is not None and running._trouble() is None:
-        if (running.size, running.device) == (n, device):
-            running._activate()
-            return running
-        if not replace:
-            raise ClusterError(
-                f"a cluster of {running.size} ranks on {running.device} is running already: pass "
-                f"replace=True to stop it, losing its variables, and start {n} on {device}"
-            )
-    if running is not None:
-        running.stop()
-    return Cluster(operator.index(n), device)
+def current() -> "Cluster | None":
+    return _current
 
 
 class Cluster:
-    """Engines that are the ranks of one MPI job. Made by `collab.start`."""
+    """Engines that are the ranks of one MPI job. Made by `collab.start` or `collab.connect`."""
 
-    def __init__(self, n: int, device: str) -> None:
-        self.size, self.device = n, device
+    size: int
+    device: str
+
+    def __init__(self, make: Callable[[], Engines], source: Path | Ipcluster | None) -> None:
         self.listeners: list[Listener] = []  # called with (rank, item) for what ranks post
+        self._make = make
+        self._source = source  # the profile that was started, or the ipcluster connected to
         self._engines: Engines | None = None
         self._interrupted: Request | None = None
         self._magics: Magics | None = None
-        self.restart()
+        self._adopt(make())
 
     def run(self, fn: Callable[..., Any] | Ref, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call `fn(comm, *args, **kwargs)` on every rank, and return the results in rank order."""
@@ -115,17 +95,26 @@ class Cluster:
 
     def restart(self) -> None:
         """Replace the engines, whatever state they are in. Their variables are lost."""
-        global _current
         if _current is not None and _current is not self:
             raise ClusterError("another cluster has taken this one's place: use that, or stop it")
-        self.stop()
-        self._engines, self._magics = Engines(self.size, self.device), None
+        if self._engines is None and isinstance(self._source, Ipcluster):
+            self._adopt(self._make())  # they have run on since we left them
+        if self._engines is not None and self._engines.renew():
+            self._adopt(self._engines)
+        else:
+            self.stop()
+            self._adopt(self._make())
+
+    def _adopt(self, engines: Engines) -> None:
+        global _current
+        self._engines, self._interrupted, self._magics = engines, None, None
+        self.size, self.device = len(engines.ranks), engines.ranks[0]["device"]
         _current = self
         atexit.register(self.stop)
         self._activate()
 
     def stop(self) -> None:
-        """End the engines and the controller. Stopping twice is harmless."""
+        """End the engines, or only leave them if they were connected to. Twice is harmless."""
         global _current
         engines, self._engines, self._interrupted = self._engines, None, None
         if _current is self:
@@ -180,14 +169,17 @@ class Cluster:
     def __reduce__(self) -> Any:
         raise TypeError("the cluster object lives in the notebook; on the ranks, use comm")
 
+    def _shown(self, draw: Callable[[str, list[tuple[str, ...]]], str]) -> str | None:
+        if self._engines is None or self._trouble() is not None:
+            return None
+        about, engines = self.environment, self._engines
+        return draw(table.headline(about, engines.origin), table.rows(engines.ranks, about))
+
     def __repr__(self) -> str:
-        if self._trouble() is not None:
-            return f"<Cluster of {self.size} ranks: not running>"
-        about = self.environment
-        place = about["gpu"] or f"{about['cores']} CPU core{'s' if about['cores'] > 1 else ''}"
-        notes = [note for note in ("oversubscribed", "shared_gpu") if about[note]]
-        details = ", ".join([about["mpi"], *notes]).replace("shared_gpu", "shared GPU")
-        return f"<Cluster of {self.size} ranks on {place} ({details})>"
+        return self._shown(table.as_text) or f"<Cluster of {self.size} ranks: not running>"
+
+    def _repr_html_(self) -> str | None:
+        return self._shown(table.as_html)
 
 
 def _checked_name(name: str) -> str:

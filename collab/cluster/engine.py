@@ -1,20 +1,74 @@
-"""What `mpiexec` runs on each rank: ipyparallel's engine, without waiting for the controller."""
+"""What each rank runs: ipyparallel's engine, joined to the others before it registers."""
 
 import faulthandler
 import json
 import os
+import signal
+import socket
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from ipyparallel.engine.app import IPEngine
 
+from collab.cluster.jobs import JOINED, REGISTERED, JobFolder
+from collab.cluster.nodes import interface_towards
 from collab.cluster.processes import read_connection
 from collab.communication import world
 
+_FLAGS = (
+    "--mpi",
+    "--log-level=ERROR",
+    "--IPEngine.timeout=60",
+    # The launcher and the hook do the job of this, without a process for each engine.
+    "--IPEngine.enable_nanny=False",
+)
+
 
 def main() -> None:
+    """For `collab.start` on this host, where the engines start alongside the controller."""
     folder = Path(sys.argv[1])
+    _prepare()
+    world()
+    while (connection := read_connection(folder, "engine")) is None:
+        time.sleep(0.01)
+    os.environ["IPP_CONNECTION_INFO"] = json.dumps(connection)
+    # The supervisor ends the engines with the controller.
+    IPEngine.launch_instance(
+        [f"--profile-dir={folder}", *_FLAGS, "--IPEngine.max_heartbeat_misses=0"]
+    )
+
+
+def run_in_job(folder: Path) -> None:
+    """For a profile's job, on any host."""
+    job, host = JobFolder(folder), socket.gethostname()
+    plan = job.plan()
+    if found := interface_towards(plan["address"]):
+        # torch would otherwise listen on every interface, or on what the host's name resolves to.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", found[0])
+        os.environ["COLLAB_ADDRESS"] = found[1]
+    _prepare()
+    comm = world()
+    if comm.size != plan["n"]:
+        sys.exit(
+            f"collab: {plan['n']} engines were started, but this one is rank {comm.rank} of "
+            f"{comm.size}: the launcher does not suit the MPI library. Under Slurm, set srun_mpi "
+            "in the profile to another of `srun --mpi=list`."
+        )
+    job.report(comm.rank, host, JOINED)
+
+    class Engine(IPEngine):
+        async def complete_registration(self, *args: Any) -> None:
+            await super().complete_registration(*args)
+            # ipyparallel's handler would wait for the cell to end, and keep the nodes meanwhile.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            job.report(comm.rank, host, REGISTERED)
+
+    Engine.launch_instance([f"--file={plan['connection']}", *_FLAGS, *plan["arguments"]])
+
+
+def _prepare() -> None:
     # The engine redirects its stderr to the notebook, which a crash would not reach in time.
     faulthandler.enable(os.dup(2), all_threads=False)
     # Engines cannot be debugged through the notebook, so spare each the import of the debugger.
@@ -22,18 +76,3 @@ def main() -> None:
     import ipykernel.debugger  # noqa: F401
 
     del sys.modules["debugpy"]
-    world()
-    while (connection := read_connection(folder, "engine")) is None:
-        time.sleep(0.01)
-    os.environ["IPP_CONNECTION_INFO"] = json.dumps(connection)
-    IPEngine.launch_instance(
-        [
-            f"--profile-dir={folder}",
-            "--mpi",
-            "--log-level=ERROR",
-            "--IPEngine.timeout=60",
-            # The supervisor and the hook do the jobs of these, without a process for each engine.
-            "--IPEngine.enable_nanny=False",
-            "--IPEngine.max_heartbeat_misses=0",
-        ]
-    )

@@ -2,8 +2,9 @@
 
 import re
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 
@@ -14,17 +15,71 @@ from collab.communication import places
 from collab.costs.units import name_ranks
 from collab.errors import ClusterError
 
+if TYPE_CHECKING:
+    from collab.cluster.client import Client
+
 T = TypeVar("T")
-_START_SECONDS = 120
 
 
-class Engines:
+class Engines(ABC):
+    client: "Client"
     ranks: list[dict[str, Any]]
+    _death: str | None = None
 
-    def __init__(self, n: int, device: str) -> None:
+    @property
+    def origin(self) -> str:
+        """Where the engines come from, if not from this host."""
+        return ""
+
+    @abstractmethod
+    def death(self) -> str | None:
+        """Why the engines are gone, if they are. One death ends them all, as MPI cannot go on."""
+
+    def renew(self) -> bool:
+        """Replace the engines and keep their nodes. False if it takes a new cluster."""
+        return False
+
+    def stop(self) -> None:
+        if hasattr(self, "client"):
+            self.client.close(linger=0)
+
+    @abstractmethod
+    def _check_start(self, what: str) -> None:
+        """Raise if it is no use waiting for `what` any longer."""
+
+    @abstractmethod
+    def _verify(self, found: list[dict[str, Any]]) -> None:
+        """Raise unless these engines are all the ranks of one job."""
+
+    def _await(self, what: str, probe: Callable[[], T | None]) -> T:
+        while not (found := probe()):
+            self._check_start(what)
+            time.sleep(0.01)
+        return found
+
+    def _enrol(self, ids: list[int]) -> None:
+        replies = self.client[ids].apply_async(services.introduce)
+        self._await("the engines' replies", replies.ready)
+        found = replies.get(return_exceptions=True)
+        if errors := [each for each in found if isinstance(each, Exception)]:
+            raise ClusterError(f"the engines cannot be used as ranks: {errors[0]}")
+        self._verify(found)
+        on_cpu = [who for who in found if who["device"] == "cpu"]
+        if 0 < len(on_cpu) < len(found):
+            raise ClusterError(
+                f"some ranks have a GPU, but not {name_ranks(who['rank'] for who in on_cpu)}: "
+                f"on {on_cpu[0]['host']}, {on_cpu[0]['why_no_gpu'] or 'COLLAB_DEVICE is cpu'}"
+            )
+        self.client.rank_of = {i: who["rank"] for i, who in zip(ids, found, strict=True)}
+        self.ranks = sorted(found, key=lambda who: who["rank"])
+
+
+class LocalEngines(Engines):
+    """On this host, listening on loopback only."""
+
+    def __init__(self, n: int, device: str, timeout: float) -> None:
         self._launcher: Launcher = find_launcher()
-        self._deadline = time.monotonic() + _START_SECONDS + n
-        self._death: str | None = None
+        self._deadline = time.monotonic() + timeout + n
         self._processes = Processes(self._launcher, n, device)
         try:
             # Only now, so that loading ipyparallel here overlaps with the engines' start.
@@ -32,29 +87,20 @@ class Engines:
 
             self.client = Client(self._await("the controller", self._processes.connection))
             self._await(f"{n} engines", lambda: len(self.client.ids) >= n)
-            ids = self.client.ids
-            replies = self.client[ids].apply_async(services.introduce)
-            self._await("the engines' replies", replies.ready)
-            found = replies.get()
-            self._verify(found, n)
-            self.client.rank_of = {i: who["rank"] for i, who in zip(ids, found, strict=True)}
-            self.ranks = sorted(found, key=lambda who: who["rank"])
+            self._enrol(self.client.ids)
             self._engine_processes = [psutil.Process(who["pid"]) for who in self.ranks]
         except BaseException:
             self.stop()
             raise
 
-    def _await(self, what: str, probe: Callable[[], T | None]) -> T:
-        while not (found := probe()):
-            if ending := self._processes.ending():
-                raise self._failure(ending)
-            if time.monotonic() > self._deadline:
-                raise self._failure(f"Timed out waiting for {what}.\n{self._processes.output()}")
-            time.sleep(0.01)
-        return found
+    def _check_start(self, what: str) -> None:
+        if ending := self._processes.ending():
+            raise self._failure(ending)
+        if time.monotonic() > self._deadline:
+            raise self._failure(f"Timed out waiting for {what}.\n{self._processes.output()}")
 
-    def _verify(self, found: list[dict[str, Any]], n: int) -> None:
-        seen = sorted((who["rank"], who["size"]) for who in found)
+    def _verify(self, found: list[dict[str, Any]]) -> None:
+        n, seen = len(found), sorted((who["rank"], who["size"]) for who in found)
         if seen != [(rank, n) for rank in range(n)]:
             claims = ", ".join(f"{rank} of {size}" for rank, size in seen)
             raise self._failure(
@@ -71,7 +117,6 @@ class Engines:
         )
 
     def death(self) -> str | None:
-        """Why the engines are gone, if they are. One death ends them all, as MPI cannot go on."""
         if self._death is None:
             dead = [rank for rank, each in enumerate(self._engine_processes) if not _alive(each)]
             ending = self._processes.ending()
@@ -82,7 +127,7 @@ class Engines:
 
     def _explain_death(self, dead: list[int]) -> str:
         who = name_ranks(dead) if 0 < len(dead) < len(self.ranks) else "an engine"
-        last_words = _without_library_frames(self._processes.ending() or self._processes.output())
+        last_words = without_library_frames(self._processes.ending() or self._processes.output())
         return (
             f"{who} died: it crashed, exited or was killed, as happens when memory runs out. "
             f"MPI cannot go on without it.\n\n{last_words}"
@@ -90,8 +135,7 @@ class Engines:
 
     def stop(self) -> None:
         self._processes.stop()
-        if hasattr(self, "client"):
-            self.client.close(linger=0)
+        super().stop()
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -101,7 +145,7 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def _without_library_frames(output: str) -> str:
+def without_library_frames(output: str) -> str:
     """A crash prints the whole Python stack, of which only the user's part helps."""
 
     def helps(line: str) -> bool:

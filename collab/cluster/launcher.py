@@ -97,15 +97,16 @@ def _probe(*settings_that_matter: str | None) -> Library:
     return Library(vendor, tuple(version), Path(path).resolve())
 
 
-def find_launcher() -> Launcher:
+def find_launcher(several_hosts: bool = False) -> Launcher:
     """COLLAB_MPIEXEC if it is set; else the one beside the library; else the one on PATH."""
     library = find_library()
     if chosen := os.environ.get("COLLAB_MPIEXEC"):
         if path := shutil.which(chosen):
             return Launcher(path, library)
         raise ClusterError(f"COLLAB_MPIEXEC is {chosen!r}, which is not a program")
-    # gforker is the one MPICH launcher that listens on no port.
-    suffixes = [".openmpi"] if library.vendor == OPEN_MPI else [".gforker", ".mpich", ".hydra"]
+    # gforker is the one MPICH launcher that listens on no port, and so it cannot leave the host.
+    of_mpich = [".mpich", ".hydra"] if several_hosts else [".gforker", ".mpich", ".hydra"]
+    suffixes = [".openmpi"] if library.vendor == OPEN_MPI else of_mpich
     beside = [str(prefix / "bin") for prefix in list(library.path.parents)[1:4]]
     for folder in [*beside, None]:
         for suffix in [*suffixes, ""]:

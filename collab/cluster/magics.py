@@ -31,6 +31,17 @@ class Magics(ParallelMagics):
     cell_px.__doc__ = ParallelMagics.cell_px.__doc__
     cell_px.parser = ParallelMagics.cell_px.parser  # type: ignore[attr-defined]
 
+    def _eval_target_str(self, text: str) -> Any:
+        """`--targets` names ranks, which are engine ids only in a cluster's first set."""
+        engines = self.view.client.everyone().targets
+        if "all" in text:
+            return engines
+        chosen = eval(f"ranks[{text}]" if ":" in text else text, {"ranks": range(len(engines))})
+        try:
+            return engines[chosen] if isinstance(chosen, int) else [engines[r] for r in chosen]
+        except (IndexError, TypeError):
+            raise UsageError(f"--targets {text}: the ranks are 0 to {len(engines) - 1}") from None
+
     def parallel_execute(
         self,
         cell: str,

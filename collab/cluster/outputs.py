@@ -16,6 +16,30 @@ _STREAMS = ("stdout", "stderr")
 _REDRAW_SECONDS = 1.0
 
 
+class Status:
+    """A line about a wait: rewritten in a notebook, and elsewhere printed when it changes."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._shown = ""
+
+    def show(self, text: str) -> None:
+        if text == self._shown:
+            return
+        self._shown = text
+        if not hasattr(get_ipython(), "kernel"):
+            print(text, file=sys.stderr, flush=True)
+        elif self._handle is None:
+            self._handle = display({"text/plain": text}, raw=True, display_id=True)
+        else:
+            self._handle.update({"text/plain": text}, raw=True)
+
+    def clear(self) -> None:
+        if self._handle is not None:
+            self._handle.update({}, raw=True)
+        self._handle, self._shown = None, ""
+
+
 class Outputs:
     """`captured` is each rank's ipyparallel metadata, which fills up while the cell runs."""
 

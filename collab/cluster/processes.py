@@ -1,4 +1,4 @@
-"""The processes of a cluster on this host, held by a supervisor."""
+"""The processes that a notebook starts on this host, held by a supervisor."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from collab.cluster.jobs import read_json, tail
 from collab.cluster.launcher import OPEN_MPI, Launcher
 
 _CONTROLLER_FLAGS = (
@@ -22,56 +23,32 @@ _CONTROLLER_FLAGS = (
     "--ping=100",
     "--HeartMonitor.max_heartmonitor_misses=600",
 )
+# -P, since a learner's random.py in the working folder must not break the start.
+PYTHON = (sys.executable, "-P")
 
 
-class Processes:
-    def __init__(self, launcher: Launcher, n: int, device: str) -> None:
+class Supervised:
+    """Commands that end together, and with this process. Each has a log in `folder`."""
+
+    def __init__(self) -> None:
         self.folder = Path(tempfile.gettempdir()) / f"collab-{secrets.token_hex(6)}"
         self._ending: dict[str, Any] | None = None
         self._owner = os.getpid()
-        # -P, since a learner's random.py in the working folder must not break the start.
-        python = (sys.executable, "-P")
-        profile = f"--profile-dir={self.folder}"
-        commands = {
-            "controller": [
-                *python,
-                *_main_of("ipyparallel.controller.app"),
-                profile,
-                *_CONTROLLER_FLAGS,
-            ],
-            "engines": launcher.command(
-                n, *python, *_main_of("collab.cluster.engine"), str(self.folder)
-            ),
-        }
-        environment = launcher.environment(n, device)
-        environment["IPYTHONDIR"] = str(self.folder)
-        if launcher.library.vendor == OPEN_MPI:
-            environment["OMPI_MCA_orte_tmpdir_base"] = str(self.folder)
-            environment["PRTE_MCA_prte_tmpdir_base"] = str(self.folder)
-        source = Path(__file__).parents[2]
-        if not source.name.endswith("-packages"):
-            paths = [str(source), environment.get("PYTHONPATH")]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
+    def _launch(
+        self, commands: dict[str, list[str]], environment: dict[str, str], grace: float = 0
+    ) -> None:
         self._supervisor = subprocess.Popen(
-            [*python, str(Path(__file__).with_name("supervisor.py"))],
+            [*PYTHON, str(Path(__file__).with_name("supervisor.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=environment,
+            env=environment | import_path(),
             text=True,
             start_new_session=True,  # Jupyter signals a kernel's whole process group
         )
         plan = {"folder": str(self.folder), "commands": commands, "owner": self._owner}
-        print(json.dumps(plan), file=self._supervisor.stdin, flush=True)
-
-    def connection(self) -> dict[str, Any] | None:
-        return read_connection(self.folder, "client")
-
-    def output(self) -> str:
-        with contextlib.suppress(OSError):
-            return (self.folder / "engines.log").read_text(errors="replace")[-6000:]
-        return ""
+        print(json.dumps(plan | {"grace": grace}), file=self._supervisor.stdin, flush=True)
 
     def ending(self) -> str | None:
         """If the processes have ended by themselves, which did so first and what it printed."""
@@ -98,17 +75,50 @@ class Processes:
             self._ending = {"name": "supervisor", "status": status, "output": said}
 
 
+class Processes(Supervised):
+    """A controller on loopback, and `n` engines under `mpiexec`."""
+
+    def __init__(self, launcher: Launcher, n: int, device: str) -> None:
+        super().__init__()
+        commands = {
+            "controller": [
+                *_main_of("ipyparallel.controller.app"),
+                f"--profile-dir={self.folder}",
+                *_CONTROLLER_FLAGS,
+            ],
+            "engines": launcher.command(n, *_main_of("collab.cluster.engine"), str(self.folder)),
+        }
+        environment = launcher.environment(n, device)
+        environment["IPYTHONDIR"] = str(self.folder)
+        if launcher.library.vendor == OPEN_MPI:
+            environment["OMPI_MCA_orte_tmpdir_base"] = str(self.folder)
+            environment["PRTE_MCA_prte_tmpdir_base"] = str(self.folder)
+        self._launch(commands, environment)
+
+    def connection(self) -> dict[str, Any] | None:
+        return read_connection(self.folder, "client")
+
+    def output(self) -> str:
+        return tail(self.folder / "engines.log")
+
+
+def import_path() -> dict[str, str]:
+    """The variable, if one is needed, with which a new process imports this very collab."""
+    source = Path(__file__).parents[2]
+    if source.name.endswith("-packages"):
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.getenv("PYTHONPATH")]))}
+
+
 def read_connection(folder: Path, role: str) -> dict[str, Any] | None:
     """The controller's addresses and key, once it has written them."""
-    try:
-        return dict(json.loads((folder / "security" / f"ipcontroller-{role}.json").read_text()))
-    except (OSError, ValueError):
-        return None
+    return read_json(folder / "security" / f"ipcontroller-{role}.json")
 
 
-def _main_of(module: str) -> tuple[str, str]:
+def _main_of(module: str) -> tuple[str, ...]:
     """Collecting garbage during the imports would only slow the start."""
     return (
+        *PYTHON,
         "-c",
         f"import gc; gc.disable(); import {module} as m; gc.freeze(); gc.enable(); m.main()",
     )

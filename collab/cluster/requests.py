@@ -76,6 +76,8 @@ class Request:
             if isinstance(result, Exception) and "collab" in getattr(result, "engine_info", {}):
                 found.append(vars(result)["engine_info"]["collab"])
             elif isinstance(result, Exception):
+                if death := self._engines.death():  # the client answers for an engine it has lost
+                    raise ClusterLost(f"{death}\n\n{RESTART_HINT}")
                 raise RankError(f"rank {rank} did not run this: {result}", (rank,), result)
         return found
 

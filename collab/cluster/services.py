@@ -1,16 +1,39 @@
 """What the notebook asks of an engine. All of this runs on the ranks."""
 
 import os
+import socket
 import sys
 from itertools import count
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from collab import __version__
 from collab.cluster import shipping
-from collab.communication import Communicator, environment, world
+from collab.communication import Communicator, devices, entry, environment, world
 
+_LAUNCHER_VARIABLES = (
+    ("PMI_RANK", "PMI_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
+)
 _posts = count()
+
+
+def versions() -> str:
+    """What the notebook and the engines must have in common."""
+    return f"collab {__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
+
+
+def identify() -> dict[str, Any]:
+    """This engine's place in an MPI job, if any, found without waiting for the other ranks."""
+    rank = size = None
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized():
+        rank, size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+    elif names := [pair for pair in _LAUNCHER_VARIABLES if set(pair) <= os.environ.keys()]:
+        rank, size = (int(os.environ[name]) for name in names[0])
+    return {"rank": rank, "size": size, "host": socket.gethostname(), "versions": versions()}
 
 
 def introduce() -> dict[str, Any]:
@@ -25,6 +48,8 @@ def introduce() -> dict[str, Any]:
         "rank": comm.rank,
         "size": comm.size,
         "pid": os.getpid(),
+        "device_name": comm.device,
+        "why_no_gpu": None if os.environ.get("COLLAB_DEVICE") == "cpu" else devices.why_no_gpu(),
     }
 
 
@@ -59,7 +84,9 @@ def require(comm: Communicator, name: str) -> None:
 
 
 def read_log(comm: Communicator) -> tuple[list[tuple[Any, ...]], int]:
-    return [tuple(event) for event in comm.log.events], comm.log.dropped
+    """A communicator from `collab.from_torch` has a log of its own."""
+    logs = [each.log for each in (comm, *entry._of_torch_group.values())]
+    return [tuple(e) for log in logs for e in log.events], sum(log.dropped for log in logs)
 
 
 def post(item: Any) -> None:

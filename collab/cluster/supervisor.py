@@ -2,7 +2,8 @@
 
 This file is run as a script. It reads one line of JSON: a folder to make, and the commands to
 start by name. When its input closes, its parent dies or a command exits, it kills all its own
-descendants and removes their files. In the last case it prints why, as JSON.
+descendants and removes their files. In the last case it prints why, as JSON. Commands that
+have work elsewhere to end, such as a queued job, are first given `grace` seconds to do so.
 """
 
 import contextlib
@@ -24,8 +25,11 @@ _SHARED_MEMORY = tuple(
     f"/dev/shm/{name}" for name in ("mpich_", "ucx_", "vader_segment", "sm_segment", "nccl-", "psm")
 )
 _PR_SET_CHILD_SUBREAPER = 36
+ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _TICK = 0.1
 _START_UP_SECONDS = 20
+
+Children = dict[str, subprocess.Popen[bytes]]
 
 
 def shared_files(processes: list[psutil.Process]) -> set[str]:
@@ -40,10 +44,18 @@ def shared_files(processes: list[psutil.Process]) -> set[str]:
     return {path for path in paths if path.startswith(_SHARED_MEMORY)}
 
 
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 def end_descendants(files: set[str]) -> None:
-    me = psutil.Process()
     deadline = time.monotonic() + 10
-    while (processes := me.children(recursive=True)) and time.monotonic() < deadline:
+    while (processes := descendants()) and time.monotonic() < deadline:
         # Stopped first, so that none makes a file or a child after it has been looked at.
         send_all(processes, signal.SIGSTOP)
         files |= shared_files(processes)
@@ -63,13 +75,7 @@ def send_all(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def supervise(folder: Path, commands: dict[str, list[str]], owner: int, files: set[str]) -> None:
-    children = {}
-    for name, command in commands.items():
-        with (folder / f"{name}.log").open("w") as log:
-            children[name] = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+def supervise(folder: Path, children: Children, owner: int, files: set[str]) -> None:
     began, ticks = time.monotonic(), 0
     # A child that the owner forked would keep the input open, so watch the owner as well.
     while os.getppid() == owner and not select.select([sys.stdin], [], [], _TICK)[0]:
@@ -80,25 +86,38 @@ def supervise(folder: Path, commands: dict[str, list[str]], owner: int, files: s
                 return
         ticks += 1
         if ticks % 10 == 0 and time.monotonic() - began < _START_UP_SECONDS:
-            files |= shared_files(psutil.Process().children(recursive=True))  # a crash hides them
+            files |= shared_files(descendants())  # a crash hides them
+
+
+def ask_to_stop(children: Children, seconds: float) -> None:
+    for child in children.values():
+        child.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(seconds)
 
 
 def main() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
-    endings = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-    for number in endings:
+    adopt_orphans()
+    for number in ENDINGS:
         signal.signal(number, lambda *_: sys.exit(1))
     if not (line := sys.stdin.readline()):
         return
     plan = json.loads(line)
-    folder, files = Path(plan["folder"]), set[str]()
+    folder, files, children = Path(plan["folder"]), set[str](), Children()
     folder.mkdir(mode=0o700)
     try:
-        supervise(folder, plan["commands"], plan["owner"], files)
+        for name, command in plan["commands"].items():
+            with (folder / f"{name}.log").open("w") as log:
+                children[name] = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                )
+        supervise(folder, children, plan["owner"], files)
     finally:
-        for number in endings:
+        for number in ENDINGS:
             signal.signal(number, signal.SIG_IGN)
+        if plan.get("grace"):
+            files |= shared_files(descendants())
+            ask_to_stop(children, plan["grace"])
         end_descendants(files)
         shutil.rmtree(folder, ignore_errors=True)
 

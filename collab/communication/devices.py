@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,28 +51,62 @@ def gpu_count() -> int:
     return 0 if failed else count.value
 
 
-def resolve(device: str) -> str:
-    """Turn `auto` into `cpu` or `cuda`, and refuse `cuda` where it cannot work."""
+def why_no_gpu() -> str | None:
+    if not gpu_count():
+        return "no NVIDIA GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    return f"CuPy is not installed: {_CUPY_HINT}" if find_spec("cupy") is None else None
+
+
+def check_name(device: str) -> None:
     if device not in DEVICES:
         raise ValueError(f"device must be one of {', '.join(map(repr, DEVICES))}, not {device!r}")
+
+
+def resolve(device: str) -> str:
+    """Turn `auto` into `cpu` or `cuda`, and refuse `cuda` where it cannot work."""
+    check_name(device)
     if device == "cpu":
         return device
-    if not gpu_count():
-        problem = "no NVIDIA GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
-    elif find_spec("cupy") is None:
-        problem = f"CuPy is not installed: {_CUPY_HINT}"
-    else:
+    if (problem := why_no_gpu()) is None:
         return "cuda"
     if device == "cuda":
         raise ValueError(f"device='cuda' was asked for, but {problem}")
     return "cpu"
 
 
-def claim(local_rank: int) -> str:
-    """Choose this rank's device, as COLLAB_DEVICE allows, and make it current."""
+def usable_gpus() -> list[str]:
+    """The UUIDs of the GPUs that COLLAB_DEVICE and CUDA_VISIBLE_DEVICES leave this process."""
     if resolve(os.environ.get("COLLAB_DEVICE", "auto")) == "cpu":
+        return []
+    driver, found = ctypes.CDLL("libcuda.so.1"), []
+    for index in range(gpu_count()):
+        handle, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        driver.cuDeviceGet(ctypes.byref(handle), index)
+        failed = driver.cuDeviceGetUuid_v2(uuid, handle)  # v2 tells MIG instances apart
+        found.append(str(index) if failed else uuid.raw.hex())
+    return found
+
+
+def share_out(views: list[tuple[str, list[str]]]) -> list[int | None]:
+    """Each rank's index among the GPUs that it sees, given every rank's host and `usable_gpus`.
+
+    Where a host's ranks see the same GPUs, that is the local rank modulo their number. Slurm may
+    show each rank other ones, so each takes its least used, and those with least choice go first.
+    """
+    users: Counter[tuple[str, str]] = Counter()
+    chosen: list[int | None] = [None] * len(views)
+    for rank in sorted(range(len(views)), key=lambda rank: len(views[rank][1])):
+        host, gpus = views[rank]
+        if loads := [users[host, gpu] for gpu in gpus]:
+            chosen[rank] = index = loads.index(min(loads))
+            users[host, gpus[index]] += 1
+    return chosen
+
+
+def claim(views: list[tuple[str, list[str]]], rank: int) -> str:
+    """Choose this rank's device, and make it current."""
+    if (index := share_out(views)[rank]) is None:
         return "cpu"
-    index = local_rank % gpu_count()
     cupy().cuda.Device(index).use()
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
         sys.modules["torch"].cuda.set_device(index)

@@ -32,7 +32,7 @@ class Job:
         self.rank, self.size = everyone.rank, everyone.size
         host = socket.gethostname()
         self.hosts: list[str] = everyone.allgather(host)
-        device = devices.claim(self.hosts[: self.rank].count(host))
+        device = devices.claim(everyone.allgather((host, devices.usable_gpus())), self.rank)
         shared_gpu = devices.any_shared(everyone.allgather((host, devices.identity(device))))
         if device != "cpu":
             nccl.configure(self.rank, shared_gpu, one_host=len(set(self.hosts)) == 1)

@@ -1,5 +1,6 @@
 """A real Jupyter kernel, driven as a notebook drives it."""
 
+import ast
 import os
 import sys
 import time
@@ -21,17 +22,26 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, **environment):
+    def __init__(self, folder, prefix=(), **environment):
+        """`prefix` is a command that runs the kernel elsewhere, where only files reach it."""
         self.manager = KernelManager(connection_file=str(folder / "kernel.json"))
-        self.manager.kernel_spec.argv[0] = sys.executable
+        if prefix:
+            self.manager.transport, self.manager.ip = "ipc", str(folder / "kernel")
+        self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
         self.manager.start_kernel(cwd=str(folder), env={**os.environ, **environment})
         self.client = self.manager.blocking_client()
         self.client.start_channels()
         self.client.wait_for_ready(60)
         self.process = psutil.Process(self.manager.provisioner.pid)
 
-    def run(self, code, interrupt_on=None):
-        """Run a cell; press stop once the text `interrupt_on` has been shown."""
+    def value(self, code):
+        """Run a cell that must succeed, and return the literal that it ends with."""
+        cell = self.run(code)
+        assert not cell.error, cell.error
+        return ast.literal_eval(cell.outputs[-1]["text"]) if cell.outputs else None
+
+    def run(self, code, interrupt_on=None, then=None):
+        """Run a cell; once the text `interrupt_on` has been shown, press stop or call `then`."""
         cell, displays, request = Cell(), {}, self.client.execute(code, stop_on_error=False)
         while True:
             message = self.client.get_iopub_msg(timeout=100)
@@ -55,7 +65,7 @@ class Kernel:
                     cell.outputs.append(output)
             if interrupt_on and interrupt_on in cell.text:
                 interrupt_on = None
-                self.manager.interrupt_kernel()
+                (then or self.manager.interrupt_kernel)()
 
     def close(self):
         self.client.stop_channels()

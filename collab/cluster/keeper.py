@@ -1,0 +1,121 @@
+"""Runs inside a profile's job: starts the engines, and starts them again when a notebook asks.
+
+A restart therefore keeps the nodes, and does not wait in the queue again.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from collab.cluster import supervisor
+from collab.cluster.jobs import REGISTERED, JobFolder
+from collab.cluster.launcher import OPEN_MPI, find_launcher, find_library
+from collab.cluster.nodes import Nodes
+from collab.errors import ClusterError
+
+# How long nodes whose engines have died are kept for a restart.
+_HOLD_SECONDS = 600
+_TICK = 0.2
+# Open MPI passes a variable to other hosts only if it is named.
+_PASSED_ON = (
+    *("PATH", "LD_LIBRARY_PATH", "PYTHON", "MPI4PY_", "COLLAB_", "CUDA_", "NCCL_", "GLOO_"),
+    *("UCX_", "FI_", "OMP_", "IPYTHONDIR"),
+)
+
+
+def launch(nodes: Nodes, n: int, address: str) -> tuple[list[str], dict[str, str]]:
+    """The words before the program, and the environment, that start `n` ranks."""
+    environment = dict(os.environ)
+    is_open_mpi = find_library().vendor == OPEN_MPI
+    if nodes.launcher == "slurm":
+        mpi = nodes.srun_mpi or ("pmix" if is_open_mpi else "pmi2")
+        command = ["srun", f"--mpi={mpi}", f"--ntasks={n}", "--kill-on-bad-exit", "--cpu-bind=none"]
+        # srun takes neither from the job: sites turn the export off, and Slurm 22.05 the other.
+        command.append("--export=ALL")
+        if cpus := environment.get("SLURM_CPUS_PER_TASK"):
+            command.append(f"--cpus-per-task={cpus}")
+        return command, environment
+    launcher = find_launcher(several_hosts=not nodes.on_loopback)
+    if nodes.on_loopback:
+        device = environment.get("COLLAB_DEVICE", "auto")
+        return launcher.command(n, *nodes.options), launcher.environment(n, device)
+    hosts = (nodes.hosts or ["localhost"])[:n]
+    shares = [n // len(hosts) + (index < n % len(hosts)) for index in range(len(hosts))]
+    slots = ",".join(f"{host}:{share}" for host, share in zip(hosts, shares, strict=True))
+    if is_open_mpi:
+        environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        names = [name for name in environment if name.startswith(_PASSED_ON) or name in nodes.env]
+        flags = ["--host", slots, *(word for name in names for word in ("-x", name))]
+    else:
+        flags = ["-hosts", slots, "-localhost", address]
+    return launcher.command(n, *flags, *nodes.options), environment
+
+
+def keep(job: JobFolder, plan: dict[str, Any]) -> int:
+    command, environment = launch(Nodes(**plan["nodes"]), plan["n"], plan["address"])
+    command += [sys.executable, "-P", str(Path(__file__).with_name("rank.py")), str(job.path)]
+    while True:
+        job.clear()
+        job.write_state(generation=job.state()["generation"] + 1, status=None)
+        engines = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
+        try:
+            status = _watch(job, plan, engines)
+        finally:
+            _end(engines)
+        if status is not None:
+            return status
+
+
+def _watch(job: JobFolder, plan: dict[str, Any], engines: subprocess.Popen[bytes]) -> int | None:
+    """The job's exit status, or None for a restart."""
+    give_up_at = None
+    while not job.restart_is_asked():
+        if not Path(plan["connection"]).exists():
+            return 0  # the controller has stopped
+        if give_up_at is None and (status := engines.poll()) is not None:
+            ran = sum(each["stage"] == REGISTERED for each in job.reports().values()) == plan["n"]
+            job.write_state(status=status, left=not ran)
+            if not ran:
+                return status or 1  # they would fail in the same way again
+            give_up_at = time.monotonic() + _HOLD_SECONDS
+        if give_up_at is not None and time.monotonic() > give_up_at:
+            return engines.returncode
+        time.sleep(_TICK)
+    return None
+
+
+def _end(engines: subprocess.Popen[bytes]) -> None:
+    """Ask first, since only the launcher can reach the ranks on other hosts."""
+    files = supervisor.shared_files(supervisor.descendants())
+    engines.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        engines.wait(5)
+    supervisor.end_descendants(files)
+
+
+def _leave(number: int, frame: object) -> None:
+    for each in supervisor.ENDINGS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(0)
+
+
+def main() -> None:
+    supervisor.adopt_orphans()
+    for number in supervisor.ENDINGS:
+        signal.signal(number, _leave)
+    job = JobFolder(Path(sys.argv[1]))
+    try:
+        sys.exit(keep(job, job.plan()))
+    except (ClusterError, OSError) as error:
+        sys.exit(f"collab: {error}")
+    finally:
+        job.write_state(left=True)
+
+
+if __name__ == "__main__":
+    main()
