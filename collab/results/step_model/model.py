@@ -110,8 +110,8 @@ def explore_step_time(
     Compute time, codec time and bytes come from `measured`, a result of `experiments.step_time`;
     `schemes` says whether each method of your own is "two-stage" or "allgather".
 
-    With nothing measured, float32 is compared with 1-bit for the `parameters`, `compute` and `codec`
-    that you assume: 25 million, "100 ms" and "10 ms" unless given. `plot()` has no sliders.
+    With nothing measured, float32 is compared with 1-bit for the `parameters`, `compute` and
+    `codec` that you assume: 25 million, "100 ms" and "10 ms" unless given.
     """
     delay = parse_seconds(latency)
     meta: dict[str, Any] = {"kind": "step_model", "model": True}
