@@ -25,6 +25,7 @@ def has_gpu():
 def pytest_configure():
     # A shell starts background jobs with SIGINT ignored, and some tests interrupt themselves.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.pop("COLLAB_PROFILE", None)  # or the tests would queue jobs on the user's cluster
 
 
 def pytest_collection_modifyitems(items):

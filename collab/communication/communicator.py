@@ -119,11 +119,17 @@ class Communicator:
         return self._call("allgatherv", plans.allgatherv(x), async_op)
 
     def reduce_scatter(
-        self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        async_op: bool = False,
+        signature: Hashable = None,
     ) -> Any:
         """Rank r gets all ranks' `x[r]` combined."""
         plan = plans.reduce_scatter(x, op, out, self.size)
-        return self._call("reduce_scatter", plan, async_op, op=op)
+        return self._call("reduce_scatter", plan, async_op, op=op, details=signature)
 
     def alltoall(
         self, x: Any, *, out: Any = None, async_op: bool = False, signature: Hashable = None
