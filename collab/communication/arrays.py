@@ -92,7 +92,9 @@ class Operand:
 
     def on_stream(self) -> AbstractContextManager[Any]:
         """Make the stream that the caller's library is using CuPy's current one."""
-        return devices.current_stream(self.kind) if self.on_device else _NO_STREAM
+        if not self.on_device:
+            return _NO_STREAM
+        return devices.on_stream(devices.current_stream(self.kind))
 
     def flat(self) -> Array:
         """The elements in C order, contiguous: a view if possible, else a copy."""

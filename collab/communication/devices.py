@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -147,6 +148,17 @@ def current_stream(kind: str) -> Any:
         return cuda.get_current_stream()
     stream = sys.modules["torch"].cuda.current_stream()
     return cuda.Stream.from_external(stream) if stream.cuda_stream else cuda.Stream.null
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """As `with stream`, whose end would undo a caller's `other.use()`."""
+    before = cupy().cuda.get_current_stream()
+    try:
+        with stream:
+            yield
+    finally:
+        before.use()
 
 
 def pinned_like(array: Array) -> Array:

@@ -1,6 +1,7 @@
 """The life of one call: agree, move the data, wait for the link, and keep the books."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from math import nan
 from time import perf_counter
 from typing import Any
@@ -101,10 +102,12 @@ class Operation:
     def _prepare(self) -> float:
         call, group = self.call, self._group
         if self._late:
-            self._plan = self._late.build([call.offers[rank] for rank in group.members])
-            self._route = group.route(self._plan.like, call.options, False)
-            if mark := ready_mark(self._plan.like):
-                self._ready.append(mark)
+            # The background thread may be the one to allocate, and threads start on GPU 0.
+            with nullcontext() if group.family.device == "cpu" else group.gpu():
+                self._plan = self._late.build([call.offers[rank] for rank in group.members])
+                self._route = group.route(self._plan.like, call.options, False)
+                if mark := ready_mark(self._plan.like):
+                    self._ready.append(mark)
         if call.options.pacer is None:
             return 0.0
         ranks = (group.family.rank, *call.peers)
@@ -166,7 +169,7 @@ class Operation:
             first = devices.mark(stream, timing=True) if self._context else None
         steps = self._guarded()
         while True:
-            with gpu, stream:  # entered for each step, since any thread may take the next
+            with gpu, devices.on_stream(stream):  # for each step, as any thread may take the next
                 try:
                     hint = next(steps)
                 except StopIteration as stop:

@@ -31,6 +31,59 @@ def test_the_nccl_id_arrives_unchanged(on_ranks):
     assert on_ranks(2, check) == [[unique_id, unique_id[::-1]]] * 2
 
 
+def test_a_dropped_groups_gpu_transport_is_closed_only_by_all_its_ranks_together(cluster):
+    def check(comm):
+        import gc
+
+        closed = []
+
+        class Noting:
+            def close(self):
+                closed.append(comm.rank)
+
+        group = comm.subgroup(range(comm.size))
+        group._group.device_transport = Noting()
+        seen = []
+        for ranks in ([0, 1, 2], [3]):
+            if comm.rank in ranks:
+                del group
+            gc.collect()
+            comm.subgroup(range(comm.size)).close()
+            seen.append(len(closed))
+        return seen
+
+    assert cluster.run(check) == [[0, 1]] * 4
+
+
+@pytest.mark.gpu
+@TRANSPORTS
+def test_a_call_leaves_the_callers_stream_current(gpu_cluster, transport):
+    def check(comm):
+        cuda = comm.xp.cuda
+        mine = cuda.Stream(non_blocking=True).use()
+        try:
+            with comm.using(transport):
+                comm.allreduce(comm.xp.ones((4, 4)).T)
+            return cuda.get_current_stream() == mine
+        finally:
+            cuda.Stream.null.use()
+
+    assert gpu_cluster.run(check) == [True] * 2
+
+
+@pytest.mark.gpu
+def test_a_result_that_the_background_thread_allocates_is_on_the_ranks_gpu(gpu_cluster):
+    def check(comm):
+        import time
+
+        handle = comm.allgatherv(comm.xp.ones(comm.rank + 1), async_op=True)
+        while not handle.done():
+            time.sleep(0.01)
+        return {f"cuda:{piece.device.id}" for piece in handle.wait()} == {comm.device}
+
+    assert gpu_cluster.run(check) == [True] * 2
+
+
 @pytest.mark.gpu
 @TRANSPORTS
 @pytest.mark.parametrize("async_op", [False, True])

@@ -1,6 +1,8 @@
 """Groups of MPI ranks, with NCCL for their GPUs."""
 
 import weakref
+from collections import Counter
+from itertools import chain
 from typing import Any
 
 from mpi4py import MPI
@@ -29,6 +31,7 @@ class Nursery:
         self._parent = MPI.COMM_WORLD.Dup()
         self.groups: weakref.WeakValueDictionary[int, MpiGroup] = weakref.WeakValueDictionary()
         self.orphans: list[Transport] = []
+        self.gpu_orphans: dict[int, tuple[int, Transport | None]] = {}  # with their groups' sizes
 
     def communicator(self, members: tuple[int, ...]) -> MPI.Intracomm:
         # MPICH has room for about 2000, and a re-run cell makes new groups without closing any.
@@ -41,6 +44,15 @@ class Nursery:
         finally:
             chosen.Free()
             everyone.Free()
+
+    def close_gpu_orphans(self, mpi: MPI.Intracomm) -> None:
+        """Closing waits for NCCL's other ranks, so it is done once all have dropped the group."""
+        dropped = Counter(chain.from_iterable(mpi.allgather(list(self.gpu_orphans))))
+        for number, (size, transport) in sorted(self.gpu_orphans.copy().items()):
+            if dropped[number] == size:
+                del self.gpu_orphans[number]
+                if transport is not None:
+                    transport.close()
 
     def rebuild(self, family: Family) -> None:
         """Give every group fresh transports. All ranks call this together."""
@@ -80,6 +92,7 @@ class MpiGroup(Group):
         self.host = MpiTransport(nursery.communicator(members))
         self._raw = MpiTransport(nursery.communicator(members) if number else MPI.COMM_WORLD)
         nursery.groups[number] = self
+        nursery.close_gpu_orphans(self.host.mpi)
 
     @property
     def mpi(self) -> Any:
@@ -119,5 +132,6 @@ class MpiGroup(Group):
     def __del__(self) -> None:
         # Garbage is collected at any moment, so the freeing waits until the next group is made.
         if hasattr(self, "_raw") and not self.closed and not self.family.broken:
-            unused = [self.host, self.device_transport, None if self._raw_is_lent else self._raw]
+            unused = [self.host, None if self._raw_is_lent else self._raw]
             self.nursery.orphans.extend(filter(None, unused))
+            self.nursery.gpu_orphans[self.channel[0]] = self.size, self.device_transport

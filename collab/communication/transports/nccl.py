@@ -1,5 +1,6 @@
 """NCCL, through `cupy.cuda.nccl`. Work is queued on CuPy's current stream."""
 
+import ctypes
 import os
 import socket
 from collections.abc import Callable
@@ -20,6 +21,9 @@ _ID_BYTES = 128
 
 def configure(rank: int, shared_gpu: bool, one_host: bool) -> None:
     """Set NCCL's environment, which it reads once, before the first communicator is made."""
+    # Otherwise a communicator's first collective connects, and blocks until the peers make it.
+    # They may be just as blocked in the first collective of another group.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     if one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if shared_gpu and one_host:
@@ -100,6 +104,9 @@ class NcclTransport:
 
         def join() -> None:
             lane.nccl = self._library.NcclCommunicator(size, unique_id, rank)
+            # Destroying it waits for the peers, so the garbage collector must never do that: at
+            # exit each rank would take its communicators in an order of its own.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(lane.nccl))
 
         request = lane.run(join)
         while not request.Test():
@@ -176,8 +183,9 @@ class NcclTransport:
         return lane.run(lambda: lane.nccl.recv(buffer.data.ptr, buffer.size, byte, 0, stream))
 
     def close(self, abort: bool = False) -> None:
-        while self._lanes:
-            self._lanes.popitem()[1].close(abort)
+        """Closing a lane waits for its other ranks, so all take them in the same order."""
+        for pair in sorted(self._lanes, key=lambda pair: pair or ()):
+            self._lanes.pop(pair).close(abort)
 
 
 def _stream() -> int:
