@@ -94,6 +94,11 @@ def into_optimizer(optimizer: Optimizer, registry: Registry, saved: Any) -> None
     for index, entry in zip(indices, _entries_of(optimizer, registry), strict=True):
         for name, value in saved["state"].get(index, {}).items():
             if isinstance(value, Tensor) and not (name in scalars and _is_scalar(value)):
+                if "collab" not in saved and value.shape == entry.shard.shape != entry.shape:
+                    raise ValueError(
+                        "this state holds only one rank's shards: save the model's "
+                        "full_optimizer_state_dict(optimizer), and not optimizer.state_dict()"
+                    )
                 _require_shape(f"{name} of {entry.name}", value, entry.shape)
                 value = entry.own_piece(value)
             state.setdefault(index, {})[name] = _plain(value)  # a view would keep the whole alive

@@ -14,6 +14,7 @@ from collab.training.zero.parameter import ShardedParameter
 
 Entries = Sequence[ShardedParameter]
 BATCH_BYTES = 2**18  # below this, a call of its own costs a tensor more than a copy does
+_MOST_GATHERING = 2  # ahead of the one awaited, since each may hold a copy of its shard
 
 
 class _Transfer(NamedTuple):
@@ -85,8 +86,11 @@ class Registry:
 
     def gather(self, entries: Entries) -> None:
         """Start and wait: large parameters one by one, and small ones together."""
-        for batch in batches([entry for entry in entries if not entry.gathered]):
+        turns = list(batches([entry for entry in entries if not entry.gathered]))
+        for turn, batch in enumerate(turns):
             self.start_gather(batch)
+            if turn >= _MOST_GATHERING:
+                self.wait(turns[turn - _MOST_GATHERING][0])
         for entry in entries:
             self.wait(entry)
 
