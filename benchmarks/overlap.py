@@ -1,0 +1,137 @@
+"""How much communication DataParallel hides, and how it compares with stock DDP.
+
+python benchmarks/overlap.py [--ranks 2] [--rounds 9] [--only overlap|ddp]
+
+The ways take turns in every round, so that they all see the same noise.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import collab
+from collab.costs import Link
+from collab.experiments.bucket_timing import three_ways, timed
+
+LEAST_HIDDEN = 0.6
+MODELS = ("tiny MLP", "deep MLP", "wide MLP", "transformer")
+
+
+def build(name: str, device: str) -> tuple[Any, Callable[[Any], Any]]:
+    """A model, and the loss of a fixed batch."""
+    import torch
+
+    from collab.experiments.models import mlp, transformer
+
+    torch.manual_seed(0)
+    if name == "transformer":
+        model, x = transformer(96, 64, 128, 4, 4), torch.randint(96, (4, 64))
+    else:
+        widths, rows = {
+            "tiny MLP": ((64, 64, 10), 32),
+            "deep MLP": ((512,) * 17, 128),
+            "wide MLP": ((64, 2048, 2048, 10), 32),
+        }[name]
+        model, x = mlp(*widths), torch.randn(rows, widths[0])
+
+    def loss(wrapped: Any) -> Any:
+        wrapped.zero_grad()
+        return wrapped(x.to(device)).square().mean()
+
+    return model.to(device), loss
+
+
+def hidden(comm: Any, reducer: str, over_torch: bool, rounds: int) -> tuple[str, list[Any]]:
+    """Slow the link until the buckets take as long as the backward pass, and then time both."""
+    from collab.training import DataParallel
+
+    if over_torch:
+        collab.init_torch()
+        comm = collab.from_torch()
+    net, loss = build("deep MLP", comm.device)
+    model = DataParallel(net, comm, bucket_bytes="1 MiB", reducer=reducer)
+    sample = partial(three_ways, model, partial(loss, model))
+    sample()
+    sent = comm.bytes_sent
+    backward = statistics.median(sample()[0] for _ in range(3))
+    speed = comm.broadcast((comm.bytes_sent - sent) / 6 / backward)
+    for _ in range(2):  # copies and checks take time too, so the first guess is a little slow
+        with comm.link(Link(speed), warn=False):
+            speed *= min(statistics.median(sample()[1] for _ in range(2)) / backward, 2)
+    with comm.link(Link(speed), warn=False):
+        return f"{speed * 8e-9:.2f} Gbit/s", [sample() for _ in range(rounds)]
+
+
+def against_ddp(comm: Any, name: str, rounds: int) -> dict[str, list[float]]:
+    """Seconds of a forward and a backward pass, every wrapper with its defaults, and no link."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    from collab.training import DataParallel, NaiveDataParallel
+
+    collab.init_torch()
+    loss = build(name, comm.device)[1]
+    wrappers: dict[str, Callable[[Any], Any]] = {
+        "stock DDP": DistributedDataParallel,
+        "DataParallel": partial(DataParallel, comm=comm),
+        "from_torch": partial(DataParallel, comm=collab.from_torch()),
+        "naive": partial(NaiveDataParallel, comm=comm),
+    }
+    models = {label: wrap(build(name, comm.device)[0]) for label, wrap in wrappers.items()}
+    steps = 20 if name == "tiny MLP" else 1
+
+    def train(model: Any) -> None:
+        for _ in range(steps):
+            loss(model).backward()
+
+    seconds: dict[str, list[float]] = {label: [] for label in models}
+    for _ in range(2 + rounds):
+        for label, model in models.items():
+            seconds[label].append(timed(comm, partial(train, model)) / steps)
+    return {label: times[2:] for label, times in seconds.items()}
+
+
+def report_overlap(cluster: Any, rounds: int) -> None:
+    print(f"\nA deep MLP in buckets of 1 MiB. Target: {LEAST_HIDDEN:.0%} hidden for fp32 over MPI.")
+    print(f"{'':18}{'emulated link':>14}{'backward':>10}{'buckets':>10}{'both':>10}{'hidden':>8}")
+    for reducer, over_torch in [("fp32", False), ("fp32", True), ("1bit", False)]:
+        link, samples = cluster.run(hidden, reducer, over_torch, rounds)[0]
+        share = statistics.median(1 - (both - alone) / sent for alone, sent, both in samples)
+        times = (statistics.median(column) for column in zip(*samples, strict=True))
+        label = f"{reducer}, {'from_torch' if over_torch else 'MPI'}"
+        print(f"{label:18}{link:>14}", *(f"{t * 1e3:6.1f} ms" for t in times), f"{share:7.0%}")
+
+
+def report_ddp(cluster: Any, rounds: int) -> None:
+    print("\nA step without a link, and its ratio to stock DDP's. Target: 1 for DataParallel.")
+    for name in MODELS:
+        seconds = cluster.run(against_ddp, name, rounds)[0]
+        if name == MODELS[0]:
+            print(" " * 12, *(f"{label:>17}" for label in seconds))
+        cells = []
+        for times in seconds.values():
+            pairs = zip(times, seconds["stock DDP"], strict=True)
+            ratio = statistics.median(own / stock for own, stock in pairs)
+            cells.append(f"{statistics.median(times) * 1e3:8.2f} ms {ratio:4.2f}x")
+        print(f"{name:12}", *cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", choices=["overlap", "ddp"])
+    options = parser.parse_args()
+    if options.ranks < 2 or options.rounds < 1:
+        parser.error("it takes at least two ranks and one round")
+    with collab.start(options.ranks) as cluster:
+        print(f"{cluster}\nMedians of {options.rounds} rounds.")
+        if options.only != "ddp":
+            report_overlap(cluster, options.rounds)
+        if options.only != "overlap":
+            report_ddp(cluster, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

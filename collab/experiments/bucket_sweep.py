@@ -1,0 +1,101 @@
+"""Timing the backward pass of `DataParallel` across bucket sizes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+from collab.cluster.shipping import Ref
+from collab.compression import METHODS
+from collab.compression.compressor import require_count
+from collab.costs import Link, format_bytes, parse_bytes
+from collab.experiments import bucket_timing
+from collab.experiments.arguments import distinct, require_cluster
+from collab.experiments.bars import progress_bar
+from collab.experiments.convergence_sweep import in_words, released
+from collab.experiments.methods import OPTIMIZERS, labelled, makes_optimizer
+from collab.experiments.workloads import check_workload
+
+if TYPE_CHECKING:
+    from collab.cluster import Cluster
+    from collab.results import Result
+
+_LINK = Link.parse("1 Gbit/s", "500 us")
+
+
+def buckets(
+    cluster: Cluster,
+    workload: Any = None,
+    *,
+    sizes: Iterable[int | str] | None = None,
+    methods: Iterable[str] | Mapping[str, Any] = ("fp32",),
+    link: Link | str | None = _LINK,
+    steps: int = 5,
+    progress: bool | None = None,
+) -> Result:
+    """Time backward() at each bucket size: with overlap, and its compute and communication alone.
+
+    `workload` is as for `convergence`; the default is a deep MLP. `sizes` are bytes, or such as
+    "1 MiB", and by default run from about one bucket a tensor to one in all. `methods` are
+    reducers. `link=None` measures the machine as it is. Each time is the median of `steps` steps.
+    An interrupt returns the rows that have finished.
+    """
+    import pandas as pd
+
+    from collab.results import Result
+
+    require_cluster(cluster)
+    if workload is not None:
+        check_workload(workload, cluster.device)
+    specs = _reducers(methods)
+    chosen = None if sizes is None else _sizes(sizes)
+    require_count("steps", steps)
+    link = None if link is None else Link.parse(link)
+    if cluster.size < 2:
+        raise ValueError("a single rank sends nothing, so buckets needs at least two")
+
+    rows: list[dict[str, Any]] = []
+    meta: dict[str, Any] = {"kind": "buckets", "environment": cluster.environment}
+    with released(cluster):
+        about, telling = cluster.run(bucket_timing.prepare, workload, specs)[0]
+        names = {label: in_words(spec) for label, spec in specs.items()}
+        meta["settings"] = about | {"steps": steps, "methods": names}
+        points = list(product(specs, chosen or telling))
+        with progress_bar(len(points) + 1, "buckets", progress) as bar:
+            naive = cluster.run(bucket_timing.naive, link, steps)[0]
+            bar.update()
+            try:
+                for label, size in points:
+                    bar.set_postfix_str(f"{label}, {format_bytes(size)}")
+                    row = cluster.run(bucket_timing.measure, label, size, link, steps)[0]
+                    point = {"method": label, "link": str(link or ""), "bucket_bytes": size}
+                    rows.append(point | row | {"naive_seconds": naive})
+                    bar.update()
+            except KeyboardInterrupt:
+                if not rows:
+                    raise
+                note = f"Stopped after {len(rows)} of {len(points)} points."
+                meta |= {"interrupted": True, "notes": [note]}
+                warnings.warn(f"{note} The result holds those.", stacklevel=2)
+    return Result(pd.DataFrame(rows), meta)
+
+
+def _reducers(methods: Any) -> dict[str, Any]:
+    specs = labelled(methods)
+    for label, spec in specs.items():
+        named = isinstance(spec, str) and spec in OPTIMIZERS
+        if named or (not isinstance(spec, Ref) and makes_optimizer(label, spec)):
+            raise ValueError(
+                f"method {label!r} is an optimizer, and buckets take a reducer: one of "
+                f"{', '.join(METHODS)}, a compressor or a factory `lambda comm: ...`"
+            )
+    return specs
+
+
+def _sizes(sizes: Iterable[int | str]) -> list[int]:
+    example = '["256 KiB", "4 MiB"]'
+    parsed = sorted(distinct("sizes", map(parse_bytes, distinct("sizes", sizes, example)), example))
+    require_count("each of sizes", parsed[0])
+    return parsed
