@@ -15,7 +15,7 @@ from collab.experiments.trainer import Task
 # In copies of the parameters. Every method has the kept start, the model and its gradient.
 _MODEL_COPIES = 3
 _OPTIMIZER_COPIES = 3  # two moments, and the step's temporary
-_EXACT_COPIES, _COMPRESSED_COPIES = 1, 5
+_EXACT_COPIES, _ONE_BIT_COPIES, _OTHER_REDUCER_COPIES = 1, 5, 7
 _TRIAL_ROWS = 2  # batch normalisation cannot train on one
 
 
@@ -47,7 +47,12 @@ def _copies(label: str, spec: Any, optimizer: Any) -> int:
     name = spec if isinstance(spec, str) else None
     stateful = optimizer != "sgd" or name in methods.OPTIMIZERS
     stateful = stateful or methods.makes_optimizer(label, spec)
-    reducer = _EXACT_COPIES if name in ("fp32", "adam") else _COMPRESSED_COPIES
+    if name in ("fp32", "adam"):
+        reducer = _EXACT_COPIES
+    elif name in ("1bit", "1bit-no-ef", *methods.OPTIMIZERS):
+        reducer = _ONE_BIT_COPIES
+    else:
+        reducer = _OTHER_REDUCER_COPIES
     return _MODEL_COPIES + stateful * _OPTIMIZER_COPIES + reducer
 
 

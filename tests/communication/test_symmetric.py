@@ -91,6 +91,24 @@ def test_the_log_counts_what_the_others_read(cluster):
             assert (event.transport, event.modelled) == ("symmetric (shared window)", False)
 
 
+def test_it_shows_in_the_timeline_with_the_wait_for_a_late_rank(cluster):
+    def work(comm):
+        workspace = SymmetricWorkspace(comm, 4000)
+        comm.log.clear()
+        comm.log.start()
+        time.sleep(0.3 * (comm.rank == 2))
+        workspace.allreduce(np.ones(1000, np.float32))
+        comm.log.stop()
+
+    cluster.run(work)
+    trace = cluster.trace()
+    table = trace.table.sort_values("rank")
+    assert list(table.op) == ["allreduce"] * 4 and table.call.nunique() == 1
+    assert {*table.transport} == {"symmetric (shared window)"}
+    assert list(table.waited).index(table.waited.min()) == 2
+    assert "allreduce" in trace.alt_text()
+
+
 def test_an_emulated_link_paces_it_unless_it_emulates_several_hosts(cluster):
     def check(comm):
         workspace, x = SymmetricWorkspace(comm, 10_000), np.ones(10_000, np.uint8)
