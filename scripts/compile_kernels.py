@@ -43,6 +43,7 @@ class Nvrtc:
         source = path.read_bytes()
         self.call("CreateProgram", ctypes.byref(program), source, bytes(path), 0, None, None)
         options = [b"--std=c++17", f"--gpu-architecture=sm_{architecture}".encode()]
+        options.append(b"--include-path=" + bytes(path.parent))
         try:
             array = (ctypes.c_char_p * len(options))(*options)
             failed = self.library.nvrtcCompileProgram(program, len(options), array)

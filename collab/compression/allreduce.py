@@ -2,11 +2,17 @@
 
 from typing import Any, Literal
 
+import numpy as np
+
+from collab.communication.arrays import Operand
 from collab.communication.dtypes import Array
 from collab.compression.compressor import describe, require_compressor
+from collab.compression.compressors import BFloat16, Float16
 from collab.compression.exchanges import Allgather, PlainOneBit, TwoStage
+from collab.compression.half import FusedHalf
 from collab.compression.onebit.fused import FusedOneBit
 from collab.compression.onebit.plain import OneBit
+from collab.compression.onebit.stage import AdamStep
 from collab.compression.reducer import FeedbackReducer
 from collab.compression.scheme import Job, Scheme
 
@@ -26,7 +32,7 @@ class CompressedAllreduce(FeedbackReducer):
 
     `error_feedback` is True ("both"), False ("off"), "worker", "server" or "ef21". `scheme` is
     "two-stage" or "allgather", which has no server and so no server error; the default is the
-    compressor's own. `fused=False` runs 1-bit as plain array operations instead of kernels.
+    compressor's own. `fused=False` runs plain array operations instead of kernels.
 
     If any rank has a non-finite value, all get NaN and the errors stay as they were.
     """
@@ -63,12 +69,38 @@ class CompressedAllreduce(FeedbackReducer):
             owed.fill(0)  # its estimates catch up by themselves, so nothing is owed
         return owed
 
-    def _new_scheme(self, job: Job, shape: tuple[int, ...]) -> Scheme:
-        compressor, ef21 = self.compressor, self.error_feedback == "ef21"
+    def _is_two_stage(self, *kinds: type) -> bool:
         # Not isinstance: a subclass may encode differently from the kernels.
-        if type(compressor) is OneBit and self.scheme == "two-stage" and not ef21:
+        classic = self.scheme == "two-stage" and self.error_feedback != "ef21"
+        return classic and type(self.compressor) in kinds
+
+    def _new_scheme(self, job: Job, shape: tuple[int, ...]) -> Scheme:
+        compressor = self.compressor
+        if self._is_two_stage(OneBit):
             if self._fused:
                 return FusedOneBit(job, compressor)
             if compressor.block is None:
                 return PlainOneBit(job, compressor)
-        return _SCHEMES[self.scheme](job, compressor, ef21)
+        only_rounds = self._is_two_stage(Float16, BFloat16) and self.error_feedback == "off"
+        if only_rounds and self._fused and job.xp is np:
+            return FusedHalf(job, compressor)
+        return _SCHEMES[self.scheme](job, compressor, self.error_feedback == "ef21")
+
+
+def fuses_adam(reducer: Any) -> bool:
+    """Whether `adam_step` can use this reducer."""
+    return type(reducer) is CompressedAllreduce and reducer._fused and reducer._is_two_stage(OneBit)
+
+
+def adam_step(
+    reducer: CompressedAllreduce, tensors: np.ndarray, exp_avg: Any, denominator: Any
+) -> bool:
+    """One call of `reducer` with the arithmetic of `AdamStep` inside its kernels.
+
+    Returns False on every rank, having changed nothing, if any rank's momentum was not finite.
+    """
+    momentum = Operand(exp_avg, writable=True)
+    step = AdamStep(tensors, momentum.array, Operand(denominator).array)
+    reducer._reduce(momentum, lambda scheme, _, signature: scheme.run_adam(step, signature))
+    momentum.store(momentum.array)
+    return reducer.last_call_finite

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -16,17 +16,25 @@ class CodecClock:
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm
-        self._seconds = 0.0
+        self._seconds = self._began = 0.0
         self._unread: deque[tuple[Any, Any]] = deque()
         self._latest: Any = None
 
+    def phase(self, name: str, xp: Any) -> AbstractContextManager[None]:
+        return self if xp is np and not self._comm.log.ops else self._logged(name, xp)
+
+    def __enter__(self) -> None:
+        self._began = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds += perf_counter() - self._began
+
     @contextmanager
-    def phase(self, name: str, xp: Any) -> Iterator[None]:
+    def _logged(self, name: str, xp: Any) -> Iterator[None]:
         with self._comm.log.span(name):
             if xp is np:
-                began = perf_counter()
-                yield
-                self._seconds += perf_counter() - began
+                with self:
+                    yield
                 return
             stream = xp.cuda.get_current_stream()
             start, stop = self._events(xp)

@@ -16,7 +16,7 @@ Layout: TypeAlias = tuple[tuple[np.dtype, tuple[int, ...]], ...]
 
 # A rank with non-finite values sends a message of this byte alone. In any float that is a NaN,
 # which no true payload holds; a payload without floats gets one more byte, to tell the two apart.
-_POISON = 0xFF
+POISON = 0xFF
 
 
 class Codec:
@@ -44,7 +44,7 @@ class Codec:
         messages = self._xp.zeros((len(chunks), self.message_bytes), np.uint8)
         real = [index for index, chunk in enumerate(chunks) if chunk.size]
         if not all(all_finite(chunks[index]) for index in real):
-            messages.fill(_POISON)
+            messages.fill(POISON)
         elif real:
             payloads = self._encode([chunks[index] for index in real], rng)
             for index, payload in zip(real, payloads, strict=True):
@@ -53,7 +53,7 @@ class Codec:
 
     def decode(self, message: Array, size: int) -> Array:
         xp = self._xp
-        if not size or (message[0] == _POISON and (message == _POISON).all()):
+        if not size or (message[0] == POISON and (message == POISON).all()):
             return xp.full(size, np.nan, np.float32)
         payload, at = [], 0
         for dtype, shape in self.layouts[size]:

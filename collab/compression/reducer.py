@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -13,10 +13,10 @@ from collab.communication.arrays import Operand, to_float32
 from collab.communication.dtypes import FLOATS, Array
 from collab.compression.clock import CodecClock
 from collab.compression.compressor import require_count, to_host
+from collab.compression.saved import from_bytes, require_saved_by, to_bytes
 from collab.compression.scheme import Job, Scheme, State, all_finite
 
 STATE_VERSION = 1
-_PIECE = 1 << 28  # elements; the pickle protocol of torch.save stops at 4 GiB a string
 
 
 @runtime_checkable
@@ -67,11 +67,14 @@ class ExactMean:
     def set_residual(self, residual: Any) -> None:
         """The exact mean owes nothing, so this does nothing."""
 
+    def undo_point(self) -> Callable[[], None]:
+        return lambda: None
+
     def state_dict(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, "reducer": repr(self)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        _require_saved_by(repr(self), state)
+        require_saved_by(state, "reducer", repr(self), STATE_VERSION)
 
     def reset(self) -> None:
         self._last = None
@@ -102,6 +105,11 @@ class FeedbackReducer(ABC):
 
     def __call__(self, x: Any) -> Any:
         operand = Operand(x, writable=True)
+        self._reduce(operand, lambda scheme, *details: scheme.run(operand, *details))
+        return x
+
+    def _reduce(self, operand: Operand, run: Callable[[Any, tuple[int, ...], tuple], None]) -> None:
+        """Keep the books around `run(scheme, seed, signature)`."""
         shape = tuple(operand.shape)
         if operand.dtype not in FLOATS:
             raise TypeError(f"only floating-point arrays can be compressed, not {operand.dtype}")
@@ -122,13 +130,25 @@ class FeedbackReducer(ABC):
             if operand.on_device:
                 self._clock.follow_latest(operand.xp)
             if scheme.job.size:
-                scheme.run(operand, (self._seed, self._calls), signature)
+                run(scheme, (self._seed, self._calls), signature)
             else:  # No payload, but the other ranks may not agree that it is empty.
                 nothing = operand.xp.empty((self.comm.size, 0), np.uint8)
                 self.comm.alltoall(nothing, signature=signature)
             self._scheme, self._shape = scheme, shape
             self._calls += 1
-        return x
+
+    def undo_point(self) -> Callable[[], None]:
+        """A function that takes back the next call, whether that ends well or not. No copies."""
+        scheme, shape, calls = self._scheme, self._shape, self._calls
+        restore = scheme.undo_point() if scheme else lambda: None
+
+        def undo() -> None:
+            if self._calls > calls + 1:
+                raise RuntimeError("only one call can be taken back, and there have been more")
+            restore()
+            self._scheme, self._shape, self._calls = scheme, shape, calls
+
+        return undo
 
     @property
     def codec_seconds(self) -> float:
@@ -199,14 +219,14 @@ class FeedbackReducer(ABC):
                 "seed": self._seed,
                 "calls": self._calls,
                 "shape": list(self._shape) if self._scheme else None,
-                "arrays": {name: _to_bytes(array) for name, array in arrays.items()},
+                "arrays": {name: to_bytes(array) for name, array in arrays.items()},
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state_dict()`, bit for bit if the rank and the rank count are the same."""
-        _require_saved_by(self._settings, state)
+        require_saved_by(state, "reducer", self._settings, STATE_VERSION)
         seed, calls, shape = state["seed"], state["calls"], state["shape"]
-        arrays = {name: _from_bytes(pieces) for name, pieces in state["arrays"].items()}
+        arrays = {name: from_bytes(pieces) for name, pieces in state["arrays"].items()}
         if state["world_size"] != self.comm.size:
             warnings.warn(
                 f"this state was saved with {state['world_size']} ranks and there are now "
@@ -260,24 +280,3 @@ class FeedbackReducer(ABC):
     def _wait_for_device(self) -> None:
         if self._scheme is not None and self._scheme.job.xp is not np:
             self._scheme.job.xp.cuda.Device().synchronize()
-
-
-def _require_saved_by(settings: str, state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping) or "reducer" not in state:
-        raise ValueError("this is not the state_dict() of a reducer")
-    if state.get("version") != STATE_VERSION:
-        raise ValueError(
-            f"this state has format version {state.get('version')!r}, and this release of collab "
-            f"reads version {STATE_VERSION}"
-        )
-    if state["reducer"] != settings:
-        raise ValueError(f"this state was saved by {state['reducer']}, not by {settings}")
-
-
-def _to_bytes(array: Array) -> list[bytes]:
-    values = to_host(array).astype("<f4", copy=False)
-    return [values[at : at + _PIECE].tobytes() for at in range(0, values.size, _PIECE)]
-
-
-def _from_bytes(pieces: list[bytes]) -> np.ndarray:
-    return np.frombuffer(b"".join(pieces), "<f4").astype(np.float32, copy=False)

@@ -2,8 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,6 +67,10 @@ class Scheme(ABC):
     @abstractmethod
     def load(self, state: State) -> None: ...
 
+    @abstractmethod
+    def undo_point(self) -> Callable[[], None]:
+        """What brings back the present state, after one more call at most."""
+
     def error_norms(self) -> tuple[float, float]:
         state = self.state()
         return norm(state.get("worker_error")), norm(state.get("server_error"))
@@ -108,6 +114,9 @@ class ArrayScheme(Scheme):
 
     def load(self, state: State) -> None:
         self._state = {name: self.job.xp.array(array) for name, array in state.items()}
+
+    def undo_point(self) -> Callable[[], None]:
+        return partial(setattr, self, "_state", self._state)
 
 
 def narrow(values: Array, dtype: str) -> Array:

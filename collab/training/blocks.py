@@ -1,6 +1,6 @@
 """Optimizer state for many tensors, laid end to end so that one call covers them all."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.compression.onebit.stage import aligned_zeros
 from collab.training.settings import masks_of
 
 
@@ -55,6 +56,11 @@ class Run(Buffers):
     def step_size(self) -> float:
         return float(self.group["lr"]) / self.correction(0, self.age)
 
+    @property
+    def shrink(self) -> float:
+        """What weight decay multiplies the weights by."""
+        return 1 - float(self.group["lr"]) * float(self.group["weight_decay"])
+
     def beta(self, moment: int) -> float:
         return float(self.group["betas"][moment])
 
@@ -63,18 +69,20 @@ class Run(Buffers):
         return 1 - self.beta(moment) ** updates if self.group["bias_correction"] else 1.0
 
     def begin(self, step: int) -> None:
-        """Copy the gradients into `work`, with zeros for those that this rank does not have."""
         self.age = step - self.states[0]["joined"]
         self.masks = masks_of(self.group, [member.place for member in self.members])
-        self.frozen, targets, gradients = set(), [], []
-        for index, (param, view) in enumerate(zip(self.params, self.each["work"], strict=True)):
-            if (gradient := gradient_of(param)) is not None:
+        self.frozen = {index for index, param in enumerate(self.params) if not is_trainable(param)}
+
+    def read_gradients(self, indices: Iterable[int] | None = None) -> None:
+        """Copy all gradients, or these, into `work`, with zeros for those that this rank lacks."""
+        targets, gradients = [], []
+        for index in range(len(self.params)) if indices is None else indices:
+            view, gradient = self.each["work"][index], gradient_of(self.params[index])
+            if gradient is None:
+                view.zero_()
+            else:
                 targets.append(view)
                 gradients.append(gradient)
-                continue
-            view.zero_()
-            if not param.requires_grad:
-                self.frozen.add(index)
         if gradients:
             torch._foreach_copy_(targets, gradients)
 
@@ -98,19 +106,21 @@ class Run(Buffers):
             torch._foreach_add_(self.each["scratch"], self.weights, alpha=decay)
         return self.each["scratch"]
 
-    def descend(self) -> None:
+    def descend(self, but: Set[int] = frozenset()) -> None:
         """Adam's update, with decoupled weight decay."""
-        if not (weights := self.unfrozen(self.weights)):
+        if not (weights := self.unfrozen(self.weights, but)):
             return
-        if decay := self.group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - float(self.group["lr"]) * decay)
-        momenta, roots = (self.unfrozen(self.each[name]) for name in ("exp_avg", "denominator"))
+        if self.group["weight_decay"]:
+            torch._foreach_mul_(weights, self.shrink)
+        momenta, roots = (
+            self.unfrozen(self.each[name], but) for name in ("exp_avg", "denominator")
+        )
         torch._foreach_addcdiv_(weights, momenta, roots, value=-self.step_size)
 
-    def unfrozen(self, items: list[Tensor]) -> list[Tensor]:
-        if not self.frozen:
+    def unfrozen(self, items: list[Tensor], but: Set[int] = frozenset()) -> list[Tensor]:
+        if not (left_out := but | self.frozen):
             return items
-        return [item for index, item in enumerate(items) if index not in self.frozen]
+        return [item for index, item in enumerate(items) if index not in left_out]
 
     def mask(self, name: str) -> None:
         for view, mask in zip(self.each[name], self.masks, strict=False):
@@ -131,7 +141,7 @@ class Block(Buffers):
         wide = any(param.dtype == torch.float64 for param in self.params)
         dtype = torch.float64 if wide else torch.float32
         names = (*saved, *unsaved)
-        buffers = {name: torch.zeros(self.size, dtype=dtype, device=self.device) for name in names}
+        buffers = {name: _zeros(self.size, dtype, self.device) for name in names}
         vars(self).update(buffers)
         for name in saved:
             for member, view in zip(members, views(buffers[name], self.params), strict=True):
@@ -162,6 +172,12 @@ class Block(Buffers):
     def write_params(self) -> None:
         for param, master in self._narrow:
             param.copy_(master)
+
+
+def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if size and device.type == "cpu" and dtype == torch.float32:
+        return torch.from_numpy(aligned_zeros(size))  # on huge pages, which torch does not ask for
+    return torch.zeros(size, dtype=dtype, device=device)
 
 
 def views(flat: Tensor, like: Iterable[Tensor]) -> list[Tensor]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from collab.compression.saved import require_saved_by
+
 if TYPE_CHECKING:
     from collab.training.optimizer import CompressedOptimizer
 
@@ -21,15 +23,7 @@ def header(kind: str, comm: Any) -> dict[str, Any]:
 
 
 def check_header(saved: Any, kind: str) -> None:
-    if not isinstance(saved, Mapping) or "kind" not in saved:
-        raise ValueError(f"this is not a state_dict() of {kind}")
-    if saved.get("version") != VERSION:
-        raise ValueError(
-            f"this checkpoint has format version {saved.get('version')!r}, and this release of "
-            f"collab reads version {VERSION}"
-        )
-    if saved["kind"] != kind:
-        raise ValueError(f"this checkpoint was saved by {saved['kind']}, not by {kind}")
+    require_saved_by(saved, "kind", kind, VERSION)
 
 
 def errors_carry_over(saved: Mapping[str, Any], comm: Any, moment: Hashable) -> bool:

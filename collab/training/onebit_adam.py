@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from collab.training import fused_step
 from collab.training.blocks import Block
 from collab.training.optimizer import CompressedOptimizer
 
@@ -23,7 +24,14 @@ class OneBitAdam(CompressedOptimizer):
         self.freeze_step = freeze_step
         super().__init__(params, comm, {"freeze_step": freeze_step}, {}, **options)
 
+    @property
+    def _leaves_gradients(self) -> bool:
+        scaled = any(getattr(self, name, None) is not None for name in ("grad_scale", "found_inf"))
+        return self.phase != "warm-up" and not scaled and fused_step.suits(self._main, self.reducer)
+
     def _compressed_step(self, block: Block) -> bool:
+        if fused_step.suits(block, self.reducer):  # what follows, in three passes over memory
+            return fused_step.take(block, self.reducer, in_work=not self._leaves_gradients)
         for run in block.runs:
             run.work.lerp_(run.exp_avg, run.beta(0))  # the gradient becomes this rank's momentum
         if not self._channel.compress(block.work):

@@ -172,6 +172,11 @@ class CompressedOptimizer(torch.optim.Optimizer):
     def _check_group(self, group: dict[str, Any]) -> None:
         settings.check_group(group)
 
+    @property
+    def _leaves_gradients(self) -> bool:
+        """Whether `_compressed_step` is to find the gradients where they are, and not in `work`."""
+        return False
+
     def _exact_step(self, run: Run) -> None:
         """The rule of the warm-up. `run.work` holds the mean gradient."""
         run.update_moments()
@@ -212,6 +217,8 @@ class CompressedOptimizer(torch.optim.Optimizer):
             block.read_params()
             for run in block.runs:
                 run.begin(self.steps + 1)
+                if block is self._exact or not self._leaves_gradients:
+                    run.read_gradients()
             if scale is not None:
                 block.work.div_(scale.to(block.device))
             if overflowed is not None:  # clipping may have hidden the overflow since

@@ -9,7 +9,7 @@ import pytest
 # A small kernel stands for the real ones, which take seconds to compile.
 SCRIPT = """
 import sys
-from collab.compression.onebit.jit import compile_once, kernel
+from collab.compression.vector.jit import compile_once, kernel
 
 @kernel
 def double(x):

@@ -1,4 +1,4 @@
-"""Launches the kernels of kernels.cu on CuPy's current stream. A call never waits for them."""
+"""Launches the kernels of the .cu files on CuPy's current stream. A call never waits for them."""
 
 from functools import cache
 from importlib.resources import files
@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from collab.communication.dtypes import Array
-from collab.compression.onebit.stage import Stage
+from collab.compression.onebit.stage import AdamStep, Stage
 
 _THREADS = 256
 # Fixed, and not fitted to the device, so that sums are added in one order on every GPU.
@@ -23,14 +23,19 @@ _SETTINGS = np.dtype(
 
 
 @cache
-def _module() -> Any:
-    source = files(__package__).joinpath("kernels.cu").read_text()
+def _module(file: str) -> Any:
+    source, common = (
+        files(__package__).joinpath(name).read_text() for name in (file, "common.cuh")
+    )
+    # Pasted in, because CuPy's cache would not notice a change in an included file.
+    source = source.replace('#include "common.cuh"', common)
     return cupy.RawModule(code=source, options=("--std=c++17",))
 
 
 @cache
 def _kernel(name: str) -> Any:
-    return _module().get_function(f"onebit_{name}")
+    file = "adam.cu" if name in ("encode_momentum", "update") else "kernels.cu"
+    return _module(file).get_function(f"onebit_{name}")
 
 
 class _Launch:
@@ -59,6 +64,16 @@ class CudaKernels:
     def prepare(self, dtype: np.dtype) -> None:
         _kernel("encode")
 
+    def prepare_adam(self, step: AdamStep) -> tuple[Any, ...]:
+        """The step as the kernels take it, with its table on the device."""
+        _kernel("encode")
+        _kernel("update")
+        table = cupy.asarray(step.tensors.view(np.uint8))
+        return table, np.int32(step.tensors.size), step.exp_avg, step.denominator
+
+    def encode_momentum(self, step: tuple[Any, ...], message: Array) -> None:
+        self._compress(self._worker, message, "encode_momentum", *step[:3])
+
     def encode(self, x: Array, message: Array) -> None:
         self._compress(self._worker, message, "encode", x, _DTYPES[x.dtype])
 
@@ -66,9 +81,10 @@ class CudaKernels:
         self._compress(self._server, reply, "serve", received)
 
     def decode(self, gathered: Array, out: Array) -> None:
-        worker, server = self._worker, self._server
-        state = (*worker.arrays(), *server.arrays(), np.int64(server.count))
-        self._launch[worker]("decode", gathered, out, _DTYPES[out.dtype], *state)
+        self._finish("decode", gathered, out, _DTYPES[out.dtype])
+
+    def update(self, gathered: Array, step: tuple[Any, ...]) -> None:
+        self._finish("update", gathered, *step)
 
     @property
     def finite(self) -> bool:
@@ -78,6 +94,11 @@ class CudaKernels:
         launch = self._launch[stage]
         launch("squared_error", stage.old.values, stage.old.scales)
         return float(launch.scratch[1])
+
+    def _finish(self, name: str, *arguments: Any) -> None:
+        worker, server = self._worker, self._server
+        state = (*worker.arrays(), *server.arrays(), np.int64(server.count))
+        self._launch[worker](name, *arguments, *state)
 
     def _compress(self, stage: Stage, message: Array, name: str, *source: Any) -> None:
         launch, new = self._launch[stage], stage.new

@@ -1,7 +1,8 @@
 """The 1-bit allreduce as three fused kernels around two collectives."""
 
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from collab.communication.arrays import Operand
 from collab.communication.dtypes import Array
 from collab.compression.onebit.plain import OneBit
-from collab.compression.onebit.stage import Stage
+from collab.compression.onebit.stage import TENSOR, AdamStep, Stage
 from collab.compression.scheme import FLOAT16_MAX, Job, Scheme, State
 
 
@@ -20,6 +21,7 @@ class FusedOneBit(Scheme):
         self._worker = Stage(job.xp, job.size, comm.size, *cut, job.keep_worker)
         self._server = Stage(job.xp, job.served(comm.rank), 1, *cut, job.keep_server)
         self._messages: tuple[Array, ...] | None = None
+        self._keep_old = False
 
     @cached_property
     def _kernels(self) -> Any:
@@ -27,35 +29,72 @@ class FusedOneBit(Scheme):
 
     def run(self, x: Operand, seed: tuple[int, ...], signature: tuple) -> None:
         job, worker, kernels = self.job, self._worker, self._kernels
-        # An abandoned collective may yet write to its buffers, so they are kept only on success.
-        messages, self._messages = self._messages or _new_messages(worker), None
-        sent, received, reply, gathered = messages
         # The kernels take contiguous arrays of up to 32 bits. Any other passes through the
         # side of the worker's stage that is idle, and so needs no memory of its own.
         direct = x.array.flags.c_contiguous and x.dtype != "float64"
         flat = x.array.reshape(-1) if direct else worker.new.values[: job.size]
         kernels.prepare(flat.dtype)
 
-        with job.phase("encode"):
+        def encode(message: Array) -> None:
             if not direct:
                 _widen(x, flat.reshape(x.shape))
-            kernels.encode(flat, sent)
-        job.comm.alltoall(sent, out=received, signature=signature)
-        with job.phase("server"):
-            kernels.serve(received, reply)
-        job.comm.allgather(reply, out=gathered)
-        with job.phase("decode"):
+            kernels.encode(flat, message)
+
+        def decode(gathered: Array) -> None:
+            out = flat
             if not direct:
-                flat = worker.old.values[: job.size]
-            kernels.decode(gathered, flat)
-            # After non-finite input `decode` has copied the old sides over the new ones, so that
-            # the host can swap without waiting to hear from the device.
-            worker.swap()
-            self._server.swap()
+                out = job.xp.empty_like(flat) if self._keep_old else worker.old.values[: job.size]
+            kernels.decode(gathered, out)
+            self._swap()
             if not direct:
-                _narrow(flat.reshape(x.shape), x)
+                _narrow(out.reshape(x.shape), x)
             x.store(x.array)
-        self._messages = messages
+
+        self._exchange(encode, decode, signature)
+
+    def run_adam(self, step: AdamStep, signature: tuple) -> None:
+        """The same call on Adam's momentum, which is made and used without being stored between."""
+        kernels = self._kernels
+        ready = kernels.prepare_adam(step)
+
+        def update(gathered: Array) -> None:
+            kernels.update(gathered, ready)
+            self._swap()
+
+        self._exchange(partial(kernels.encode_momentum, ready), update, signature)
+
+    def _exchange(self, encode: Callable, decode: Callable, signature: tuple) -> None:
+        job, comm = self.job, self.job.comm
+        # An abandoned collective may yet write to its buffers, so they are kept only on success.
+        messages, self._messages = self._messages or _new_messages(self._worker), None
+        sent, received, reply, gathered = messages
+        alone = comm.size == 1 and not comm.log.ops  # the collectives would only copy
+        with job.phase("encode"):
+            encode(received if alone else sent)
+        if not alone:
+            comm.alltoall(sent, out=received, signature=signature)
+        with job.phase("server"):
+            self._kernels.serve(received, gathered if alone else reply)
+        if not alone:
+            comm.allgather(reply, out=gathered)
+        with job.phase("decode"):
+            decode(gathered)
+        self._messages, self._keep_old = messages, False
+
+    def _swap(self) -> None:
+        # After non-finite input the last kernel has copied the old sides over the new ones, so
+        # that the host can swap without waiting to hear from the device.
+        self._worker.swap()
+        self._server.swap()
+
+    def undo_point(self) -> Callable[[], None]:
+        old, self._keep_old = self._worker.old, True
+
+        def undo() -> None:
+            if self._worker.old is not old:
+                self._swap()
+
+        return undo
 
     def last_call_finite(self) -> bool:
         return bool(self._kernels.finite)
@@ -72,7 +111,7 @@ class FusedOneBit(Scheme):
         return math.sqrt(squared(self._worker)), math.sqrt(squared(self._server))
 
 
-def warm_up(dtype: np.dtype, on_device: bool) -> None:
+def warm_up(dtype: np.dtype, on_device: bool, adam: bool) -> None:
     xp: Any = np
     if on_device:
         import cupy as xp  # type: ignore[no-redef]
@@ -80,6 +119,8 @@ def warm_up(dtype: np.dtype, on_device: bool) -> None:
     kernels = _load_kernels(stage, stage)
     kernels.prepare(np.dtype(np.float32) if dtype == np.float64 else dtype)
     kernels.squared_error(stage)
+    if adam:
+        kernels.prepare_adam(AdamStep(np.zeros(0, TENSOR), stage.old.values, stage.new.values))
 
 
 def _load_kernels(worker: Stage, server: Stage) -> Any:

@@ -103,8 +103,11 @@ class OneBit(Compressor):
         return array_module(flat).concatenate(scales)
 
     @staticmethod
-    def warm_up(dtype: str = "float32", device: str = "cpu") -> None:
-        """Compile or load the fused kernels now, so that the first call need not. No ranks."""
+    def warm_up(dtype: str = "float32", device: str = "cpu", *, adam: bool = False) -> None:
+        """Compile or load the fused kernels now, so that the first call need not. No ranks.
+
+        With `adam`, also those of `OneBitAdam`'s step.
+        """
         from collab.compression.onebit.fused import warm_up
 
-        warm_up(np.dtype("uint16" if dtype == "bfloat16" else dtype), on_device=device != "cpu")
+        warm_up(np.dtype("uint16" if dtype == "bfloat16" else dtype), device != "cpu", adam)

@@ -5,7 +5,7 @@ values c and their scale s, and the next call derives c - s * sign(c) while read
 the error, packing the signs and summing for the scale are then a single pass.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,36 @@ from collab.communication.dtypes import Array
 
 #: In place of a scale: the error is zero, whatever the values are.
 NO_ERROR = -1.0
+#: A row of `AdamStep.tensors`: the same fields as Tensor in adam.cu. `gradient` and `weights` are
+#: addresses of contiguous float32 values, and weights of 0 leave the update to the caller.
+TENSOR = np.dtype(
+    [(name, np.int64) for name in ("start", "stop", "gradient", "weights")]
+    + [(name, np.float64) for name in ("beta", "shrink", "step_size")]
+)
+
+
+class AdamStep(NamedTuple):
+    """The tensors in the order of the flat state, and that state.
+
+    exp_avg = compressed mean of (beta * exp_avg + (1 - beta) * gradient)
+    weights = shrink * weights - step_size * exp_avg / denominator
+    """
+
+    tensors: np.ndarray
+    exp_avg: Array
+    denominator: Array
+
+
+def aligned_zeros(count: int) -> np.ndarray:
+    """Float32 zeros that begin on a cache line. NumPy asks for huge pages for a long array."""
+    spare = np.zeros(count + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:count]
 
 
 class Side:
     def __init__(self, xp: Any, count: int, rows: int, blocks: int) -> None:
-        self.values = xp.zeros(count + -count % 8, np.float32)
+        padded = count + 32  # kernels may read a whole word from the last element on
+        self.values = aligned_zeros(padded) if xp is np else xp.zeros(padded, np.float32)
         self.scales = xp.full((rows, blocks), NO_ERROR, np.float32)
 
 

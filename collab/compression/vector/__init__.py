@@ -1,0 +1,1 @@
+"""What the CPU kernels are made of: vector operations for Numba, their loop, and compiling."""
