@@ -1,6 +1,7 @@
 """Getting a forward and a backward graph out of torch.compile."""
 
 from collections.abc import Callable, Mapping
+from itertools import count
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +17,7 @@ from collab.experimental.nodes import Parameter
 from collab.experimental.outline import outline_of, without_views
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+_numbers = count()
 
 
 def compile_whole(function: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
@@ -26,9 +28,10 @@ def compile_whole(function: Callable[..., Any], backend: Backend) -> Callable[..
             raise RuntimeError("torch.compile is switched off in this process")
         return function(*args, **kwargs)
 
-    # torch keeps its graphs with the code, and only eight of them. With a copy of the code, one
-    # model does not use up another's share, and its graphs go when it does.
-    own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    # torch keeps at most eight graphs for a piece of code, and notes under its name which shapes
+    # have varied. With a renamed copy, one model's history does not count against the next.
+    code = call.__code__.replace(co_name=f"call_{next(_numbers)}")
+    own = FunctionType(code, {"__name__": __name__, "torch": torch}, closure=call.__closure__)
     return torch.compile(own, backend=backend, fullgraph=True)
 
 

@@ -21,9 +21,12 @@ def build(traced: GraphModule, inputs: list[Any], session: Session) -> Callable[
         if entry and entry.param is inputs[index]
     }
     compiler = _Compiler(session, parameters)
-    compiled = aot_autograd(
+    to_programs = aot_autograd(
         partition_fn=compiler.partition, fw_compiler=compiler.forward, bw_compiler=compiler.backward
-    )(traced, inputs)
+    )
+    # Nothing here overwrites a saved tensor, and allowing it would rule out `retain_graph`.
+    with torch._functorch.config.patch(donated_buffer=False):
+        compiled = to_programs(traced, inputs)
     joint = compiler.joint
 
     def run(*args: Any) -> Any:

@@ -1,6 +1,7 @@
 """`compile`, and the module that it returns."""
 
 import re
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -65,7 +66,8 @@ class CompiledModule(ShardedModule):
 
     def __init__(self, module: nn.Module, comm: Any, options: Options, symmetric: bool) -> None:
         super().__init__(module, comm, stage=options.stage, symmetric=symmetric)
-        session = self._session = Session(self.registry, options)
+        self._session, self._is_lent = Session(self.registry, options), False
+        session = weakref.proxy(self._session)  # torch holds on to its graphs for good
         self._traced = tracing.compile_whole(
             module, lambda graph, inputs: backend.build(graph, inputs, session)
         )
@@ -83,6 +85,16 @@ class CompiledModule(ShardedModule):
             yield
         finally:
             self._session.is_profiling = before
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """The module with its full parameters, to read or to run. Changes to them are kept."""
+        before, self._is_lent = self._is_lent, True
+        try:
+            with super().gathered() as module:
+                yield module
+        finally:
+            self._is_lent = before
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's graph. All ranks call this, also to evaluate."""
@@ -102,7 +114,7 @@ class CompiledModule(ShardedModule):
             raise
         finally:
             registry.hide_unusable()
-            for entry in registry.entries if trains else ():
+            for entry in registry.entries if trains and not self._is_lent else ():
                 if entry.shard.requires_grad:
                     entry.hide()  # no node would reduce the gradient of a use outside the graph
 
@@ -110,6 +122,8 @@ class CompiledModule(ShardedModule):
         cause = getattr(error, "inner_exception", error)
         reason = re.split(r"\n\s*(?:Hint:|Developer debug|from user code)", str(cause).strip())[0]
         reason = re.sub(r"\s*\n\s*(Explanation: )?", ". ", reason.strip()).rstrip(".")
+        if raised := re.search(r"raised exception (.*)", str(cause)):
+            reason = f"forward raises {raised[1]}"
         if isinstance(error, FailOnRecompileLimitHit):
             reason = "it needs ever new graphs, as when forward reads a Python counter"
         stack = getattr(error, "real_stack", None) or []

@@ -84,4 +84,5 @@ def _allocated(node: Node, value: Any, executable: Executable) -> int:
         return int(node.meta["about"].bytes)
     if node not in executable.computing:
         return 0
-    return sum(leaf.nbytes for leaf in tree_leaves(value) if torch.is_tensor(leaf))
+    tensors = [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf)]
+    return sum((tensor._values() if tensor.is_sparse else tensor).nbytes for tensor in tensors)
