@@ -30,15 +30,18 @@ def cells_of(notebook: NotebookNode, kind: str) -> list[NotebookNode]:
     return [cell for cell in notebook.cells if cell.cell_type == kind]
 
 
-def is_picture(output: NotebookNode) -> bool:
-    return "image/png" in output.get("data", {})
+def picture_in(output: NotebookNode) -> str | None:
+    """A PNG in base64: a plot, or the still picture inside an interactive figure."""
+    data = output.get("data", {})
+    still = re.search(r'"data:image/png;base64,([^"]*)', data.get("text/html", ""))
+    return data.get("image/png") or (still[1] if still else None)
 
 
 def pictures(lesson: Path, executed: NotebookNode) -> dict[str, bytes]:
     """Each figure as a PNG, by its label. A label is an address, so it names exactly one."""
     found: dict[str, bytes] = {}
     for cell in cells_of(executed, "code"):
-        drawn = [output.data["image/png"] for output in cell.outputs if is_picture(output)]
+        drawn = list(filter(None, map(picture_in, cell.outputs)))
         if not drawn and "label" not in cell.metadata:
             continue
         where = f"{lesson.name}, cell {cell.execution_count}"

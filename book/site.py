@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from html import escape
 from pathlib import Path
 
 import nbformat
@@ -88,12 +89,24 @@ def _lay_out_lessons(executed: dict[Path, NotebookNode], source: Path) -> None:
             (source / "figures" / f"{label}.png").write_bytes(png)
         if pictures:
             gallery.append(f"#{notebook.cells[0].source.splitlines()[0]}\n")
-        for about in (cell.metadata for cell in notebook.cells if "label" in cell.metadata):
-            address = f"figures/{about.label}.png"
-            caption = f'{{ref}}`{about.label} <{about.label}>` at <a href="{address}">{address}</a>'
-            gallery.append(_figure(about, f"{about.caption}<br>{caption}"))
+        for cell in notebook.cells:
+            if "label" in cell.metadata:
+                gallery.append(_publish(cell, source))
         nbformat.write(_for_print(notebook), source / "notebooks" / lesson.name)
     (source / "figures.md").write_text("\n".join(gallery))
+
+
+def _publish(cell: NotebookNode, source: Path) -> str:
+    """The figure's entry in the gallery. One with sliders also gets a page, for an iframe."""
+    about = cell.metadata
+    addresses = [f"figures/{about.label}.png"]
+    if html := _interactive_part(cell):
+        addresses.append(f"figures/{about.label}.html")
+        head = f'<!doctype html><meta charset="utf-8"><title>{escape(about.caption)}</title>'
+        (source / addresses[1]).write_text(head + html)
+    links = [f"{{ref}}`{about.label} <{about.label}>`"]
+    links += [f'<a href="{address}">{address}</a>' for address in addresses]
+    return _figure(about, [], f"{about.caption}<br>{' · '.join(links)}")
 
 
 def _for_print(notebook: NotebookNode) -> NotebookNode:
@@ -101,24 +114,30 @@ def _for_print(notebook: NotebookNode) -> NotebookNode:
     page = nbformat.v4.new_notebook(metadata={"language_info": {"name": "python"}})
     for cell in map(nbformat.from_dict, notebook.cells):
         page.cells.append(cell)
+        if "label" in cell.metadata:
+            options, text = [f":name: {cell.metadata.label}"], cell.metadata.caption
+            if html := _interactive_part(cell):
+                options.append(":figclass: interactive")
+                text += f"\n\n```{{raw}} html\n{html}\n```"
+            page.cells.append(nbformat.v4.new_markdown_cell(_figure(cell.metadata, options, text)))
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if _is_static_text(output)]
-        if "label" in cell.metadata:
-            figure = _figure(cell.metadata, cell.metadata.caption, f":name: {cell.metadata.label}")
-            page.cells.append(nbformat.v4.new_markdown_cell(figure))
     return page
+
+
+def _interactive_part(cell: NotebookNode) -> str | None:
+    (data,) = (output.data for output in cell.outputs if lessons.picture_in(output))
+    return data["text/html"] if "<script" in data.get("text/html", "") else None
 
 
 def _is_static_text(output: NotebookNode) -> bool:
     if "data" not in output:
         return True
-    # A progress bar that has been cleared is an output with nothing in it.
-    return (
-        any(output.data.values()) and _WIDGET not in output.data and not lessons.is_picture(output)
-    )
+    blank = not any(output.data.values())  # as a progress bar leaves behind
+    return not (blank or _WIDGET in output.data or lessons.picture_in(output))
 
 
-def _figure(about: NotebookNode, caption: str, *options: str) -> str:
+def _figure(about: NotebookNode, options: list[str], text: str) -> str:
     alt = f":alt: {json.dumps(about.alt, ensure_ascii=False)}"
-    lines = [f"````{{figure}} /figures/{about.label}.png", alt, *options, "", caption, "````\n"]
+    lines = [f"````{{figure}} /figures/{about.label}.png", alt, *options, "", text, "````\n"]
     return "\n".join(lines)

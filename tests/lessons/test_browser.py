@@ -110,6 +110,8 @@ def test_first_lesson_a_fault_and_an_interrupt(lab, page, playwright):
     page.get_by_title("Interrupt the kernel").click()
     expect(output).to_contain_text(re.compile("interrupt", re.IGNORECASE))
     photograph(page, output, "6-interrupted")
+    expect(output).to_contain_text("time.sleep(3600)")
+    assert "Traceback" not in output.inner_text()
 
     output = type_and_run(page, "%%px\nprint('the sum is', comm.allreduce(mine))")
     expect(output).to_contain_text("the sum is 60")
