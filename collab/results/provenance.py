@@ -70,7 +70,8 @@ def _describe_one(meta: Meta) -> str:
         sentences.append("Oversubscribed: ranks take turns on the cores")
     if environment.get("shared_gpu"):
         sentences.append("Shared GPU: ranks take turns on it, so times say nothing about NVLink")
-    sentences += [str(note).rstrip(".") for note in meta.get("notes") or ()]
+    notes = meta.get("notes") or ()
+    sentences += [str(note).rstrip(".") for note in ([notes] if isinstance(notes, str) else notes)]
     return " ".join(f"{sentence}." for sentence in sentences)
 
 

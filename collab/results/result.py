@@ -52,7 +52,7 @@ class Result:
         """Draw on `ax`, or on a new figure, and return the Axes. Options depend on the kind."""
         raise ValueError(
             f"a result of kind {self.meta.get('kind')!r} has no plot; "
-            f"meta['kind'] must be one of {', '.join(KINDS)}"
+            f"meta['kind'] must be one of {', '.join(KINDS)}. If a newer collab made it, upgrade"
         )
 
     def save(self, path: str | PathLike[str]) -> Path:

@@ -173,6 +173,8 @@ def _check_meta(meta: Any) -> None:
     for key in ("environment", "settings", "sources"):
         if not isinstance(meta.get(key) or {}, dict):
             raise ValueError(f"its meta[{key!r}] is not an object")
+    if not isinstance(meta.get("notes") or [], str | list | tuple):
+        raise ValueError("its meta['notes'] is neither text nor a list")
     for source in (meta.get("sources") or {}).values():
         _check_meta(source)
 

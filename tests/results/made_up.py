@@ -84,3 +84,35 @@ def trace(n=4):
             sent = {"bytes_sent": 30720, "sends": ((1, 30720),)} if rank == 0 else {}
             log.append(Event(("send", "recv")[rank], "", call="m", **times, **sent, **shared))
     return from_logs([(log, 0) for log in logs], Event._fields, "a", LAPTOP | {"world_size": n})
+
+
+def buckets():
+    rows = [
+        {"method": method, "link": "1 Gbit/s", "bucket_bytes": 2**24 // count, "buckets": count}
+        | {"backward_seconds": 0.1, "communication_seconds": sending, "naive_seconds": 0.26}
+        | {"seconds": max(0.1, sending) + min(0.1, sending) / count}
+        for method, wire in (("fp32", 0.13), ("1bit", 0.03))
+        for count in (1, 4, 16, 64)
+        for sending in [wire + count * 1e-3]
+    ]
+    return Result(rows, {"kind": "buckets", "environment": LAPTOP})
+
+
+def memory(size=2**24):
+    rows = [
+        {"stage": stage, "world_size": n, "parameter_bytes": size, "trained_bytes": size}
+        | {"held_bytes": size * held, "peak_bytes": size * (held + 0.5)}
+        | {"bytes_sent": size * (2 + stage % 2) * (n - 1) / n}
+        for n in (2, 4)
+        for stage, held in enumerate((4, 2 + 2 / n, 1 + 3 / n, 4 / n))
+    ]
+    return Result(rows, {"kind": "memory", "environment": LAPTOP})
+
+
+def roofline():
+    rows = [
+        {"method": method, "bytes": 4**k, "moved_bytes": 6 * 4**k, "seconds": fixed + 4**k / rate}
+        for method, fixed, rate in (("copy", 2e-6, 4e9), ("1bit", 6e-5, 3e9))
+        for k in range(7, 14)
+    ]
+    return Result(rows, {"kind": "roofline", "environment": LAPTOP | {"world_size": 1}})

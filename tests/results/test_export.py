@@ -15,10 +15,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from collab.results import Result, load
+from collab.results import Result, explore_step_time, load
 from collab.results.convergence import ConvergenceResult
 from collab.results.plots import colours
 from collab.results.plots.dark import for_dark_page
+from collab.results.result import KINDS
 
 matplotlib.use("agg")
 SVG = "{http://www.w3.org/2000/svg}"
@@ -26,6 +27,10 @@ PLOTS = {
     "bandwidth": (made_up.bandwidth, {"model": True}),
     "convergence": (made_up.convergence, {"errors": True}),
     "step_time": (made_up.step_time, {}),
+    "step_model": (lambda: explore_step_time(made_up.step_time()), {}),
+    "buckets": (made_up.buckets, {}),
+    "memory": (made_up.memory, {}),
+    "roofline": (made_up.roofline, {}),
     "timeline": (made_up.trace, {}),
     "traffic": (made_up.trace, {"view": "traffic"}),
 }
@@ -47,6 +52,13 @@ def test_every_plot_is_light_on_dark_and_inside_its_slide(tmp_path, name):
     for edge in (grey[:4], grey[-4:], grey[:, :4], grey[:, -4:]):
         assert (edge == page).all(), "something runs off the page"
     assert "Horizontal axis" in info["Description"] and "Laptop CPU" in info["Comment"]
+
+
+def test_every_kind_is_here_and_states_a_finding():
+    results = [make() for make, _ in PLOTS.values()]
+    assert {result.meta["kind"] for result in results} == set(KINDS)
+    for result in results:
+        assert any(character.isdigit() for character in result._finding()), result.meta["kind"]
 
 
 def luminance(rgba):
@@ -105,9 +117,10 @@ def test_svg_carries_its_words_whatever_the_labels(tmp_path):
 
 def test_captions_give_the_numbers_that_are_drawn():
     result = made_up.bandwidth(["fp32", "1bit"])
+    result.meta["notes"] = "Run in week 3"
     caption = result.caption(footnote=False)
     assert "Peak bus bandwidth: fp32 125 MB/s at 64 MiB, 1bit 2.1 GB/s at 64 MiB." in caption
-    for words in ("4 ranks on Laptop CPU", "link is emulated", "uncompressed-equivalent"):
+    for words in ("on Laptop CPU", "link is emulated", "uncompressed-equivalent", "in week 3."):
         assert words in caption
     assert "fp32 301 µs at 64 B and 806 ms at 64 MiB" in result.alt_text(y="seconds")
     assert "A model, not a measurement" in result.predict(64).caption()

@@ -74,6 +74,7 @@ def test_format_1_always_loads():
         ("[0, 1, 2]", "[0, 1.5, 2]", "'step' of int64 holds 1.5"),
         ('"int64"', '"U999999999"', "unknown dtype"),
         ('"tuple"', '"pickle"', "'pickle' is missing or unknown"),
+        ('"kind"', '"notes": 4, "kind"', "notes"),
         ('"columns"', '"rows"', "'columns' is missing"),
         ('{"world_size": 4, "gpu": null}', "4", "environment"),
     ],

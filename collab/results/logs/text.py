@@ -99,10 +99,10 @@ def read_lines(path: Path) -> list[Line]:
         f"it is larger than {format_bytes(LARGEST_FILE)}, the most that read_log takes; "
         "cut out the tables first, for instance with grep -v 'NCCL INFO'"
     )
-    if path.stat().st_size > LARGEST_FILE:
+    if (size := path.stat().st_size) > LARGEST_FILE:
         raise too_large
     with path.open("rb") as file:
-        content = file.read(LARGEST_FILE + 1)  # a pipe has no size to ask for
+        content = file.read() if size and path.is_file() else file.read(LARGEST_FILE + 1)  # a pipe
     if len(content) > LARGEST_FILE:
         raise too_large
     text = _COLOUR_CODES.sub("", _decode(content)).replace("\ufeff", "").replace("\0", "")

@@ -40,6 +40,11 @@ def _width_in_points(ax: Axes) -> float:
     return ax.bbox.width * 72 / ax.figure.dpi
 
 
+def _letters(width: float, size: float) -> int:
+    """About how many letters of `size` points fit into `width` points."""
+    return int(width / (0.55 * size * (exporting.get() or STYLES["notebook"]).narrowness))
+
+
 class Footnote(Annotation):
     """Small print under an Axes, wrapped anew to whatever width the layout gives it."""
 
@@ -68,7 +73,7 @@ class Footnote(Annotation):
         width, figure = _width_in_points(self.axes), self.axes.figure
         if self._to_the_edge and len(figure.axes) == 1:  # on under a legend that stands beside
             width = max(width, (figure.bbox.x1 - self.axes.bbox.x0) * 72 / figure.dpi - 12)
-        columns = max(20, int(width / (0.56 * self._size)))
+        columns = max(20, _letters(width, self._size))
         self.set_text(textwrap.fill(" ".join(self.sentences), columns, break_on_hyphens=False))
 
     def update_positions(self, renderer: Any) -> None:
@@ -121,7 +126,7 @@ class Frame:
 
     def title(self, text: str) -> None:
         """Set the title, wrapped to the plot's width."""
-        columns = max(24, int(_width_in_points(self.ax) / (0.54 * (self.size + 1))))
+        columns = max(24, _letters(_width_in_points(self.ax), self.size + 1))
         self.ax.set_title(literal(textwrap.fill(text, columns)), fontsize=self.size + 1)
 
     def legend(self, keys: Sequence[Artist] = ()) -> None:
@@ -129,7 +134,8 @@ class Frame:
         handles = [*labelled_lines(self.ax), *keys]
         labels = [str(handle.get_label()) for handle in handles]
         wrapped = [textwrap.fill(label, 38, break_long_words=len(label) > 80) for label in labels]
-        beside = self.owns_figure and sum(label.count("\n") + 1 for label in wrapped) > 6
+        room = 5 if self._style.type_size else 6  # lines; an export's type is larger for its page
+        beside = self.owns_figure and sum(label.count("\n") + 1 for label in wrapped) > room
         place: dict[str, Any] = {"loc": "best"}
         if beside:
             place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "frameon": False}

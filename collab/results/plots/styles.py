@@ -15,6 +15,7 @@ class Style:
     page: Callable[[float, float], Size]
     type_size: float | None  # in points; None fits it to the Axes
     dpi: int
+    narrowness: float = 1  # of its letters, against those of matplotlib's usual font
     dark: bool = False
     rc: dict[str, Any] = field(default_factory=dict)
 
@@ -36,7 +37,7 @@ _MARGINS = {f"figure.constrained_layout.{side}_pad": 0.14 for side in "wh"}
 STYLES = {
     "notebook": Style(lambda width, height: (width, height), None, 150),
     "slide": Style(_slide, 15, 192, rc=_MARGINS),
-    "paper": Style(_paper, 11, 300, rc=_SERIF),
+    "paper": Style(_paper, 11, 300, narrowness=0.85, rc=_SERIF),
     "dark": Style(_slide, 15, 192, dark=True, rc=_MARGINS),
 }
 
