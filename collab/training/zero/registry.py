@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from collab.communication import plans
 from collab.training.zero.parameter import ShardedParameter
 
 Entries = Sequence[ShardedParameter]
@@ -110,9 +109,8 @@ class Registry:
             rows = [entry.as_rows(given[entry]) for entry in alike]
             with self.comm.uninterrupted():
                 joined = rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
-                plan = plans.reduce_scatter(joined, "mean", None, self.comm.size)
-                handle = self.comm._call(
-                    "reduce_scatter", plan, True, op="mean", details=_names(alike)
+                handle = self.comm.reduce_scatter(
+                    joined, "mean", async_op=True, signature=_names(alike)
                 )
                 self._reducing.append(_Transfer(alike, handle))
 
