@@ -71,7 +71,8 @@ def _aligned(before: Outline, after: Outline) -> tuple[list[dict[str, int]], set
     """A line for each row, the same on both sides where it is unchanged; and the changed ones."""
     left, right = ([row.name for row in rows] for rows in (before, after))
     places: list[dict[str, int]] = [{}, {}]
-    changed, line = set(), 0
+    changed: set[str] = set()
+    line = 0
     for tag, a, b, c, d in SequenceMatcher(None, left, right, autojunk=False).get_opcodes():
         for place, names in zip(places, (left[a:b], right[c:d]), strict=True):
             place.update({name: line + i for i, name in enumerate(names)})

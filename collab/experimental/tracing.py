@@ -31,7 +31,7 @@ def compile_whole(function: Callable[..., Any], backend: Backend) -> Callable[..
     # torch keeps at most eight graphs for a piece of code, and notes under its name which shapes
     # have varied. With a renamed copy, one model's history does not count against the next.
     code = call.__code__.replace(co_name=f"call_{next(_numbers)}")
-    own = FunctionType(code, {"__name__": __name__, "torch": torch}, closure=call.__closure__)
+    own = FunctionType(code, dict(globals()), closure=call.__closure__)
     return torch.compile(own, backend=backend, fullgraph=True)
 
 

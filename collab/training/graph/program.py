@@ -54,7 +54,7 @@ class Program:
     def _finish_basic_passes(self) -> None:
         self._basic = Executable(self.name, self._graph, self._module)
         steps = nodes.communication(self._graph)
-        self._key = self.name, tuple((node.target, node.args[:1]) for node in steps)
+        self._key = self.name, *(f"{node.target} {node.args[:1]}" for node in steps)
 
     def _run(self, inputs: list[Any], reduces: bool, also_planned_by: Any = None) -> Any:
         session, options = self._session, self._session.options
@@ -62,7 +62,7 @@ class Program:
         if session.is_profiling or (is_timed and self._key not in session.profiles):
             measured = profiling.measure(self._basic, inputs, session.registry, options)
             session.profiles[self._key] = measured
-        profile, timings = session.profiles.get(self._key, (None, []))
+        profile, timings = session.profiles.get(self._key) or (None, [])
         if self._planned_by != (profile, also_planned_by):
             self._plan(profile)
             self._planned_by = profile, also_planned_by
