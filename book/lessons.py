@@ -3,6 +3,7 @@
 import base64
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import nbformat
 from nbformat import NotebookNode
@@ -13,6 +14,11 @@ FOLDER = ROOT / "notebooks"
 
 class BookError(Exception):
     """The message names the lesson, and says what to do."""
+
+
+class Picture(NamedTuple):
+    suffix: str
+    content: bytes
 
 
 def find(folder: Path = FOLDER) -> list[Path]:
@@ -30,16 +36,19 @@ def cells_of(notebook: NotebookNode, kind: str) -> list[NotebookNode]:
     return [cell for cell in notebook.cells if cell.cell_type == kind]
 
 
-def picture_in(output: NotebookNode) -> str | None:
-    """A PNG in base64: a plot, or the still picture inside an interactive figure."""
+def picture_in(output: NotebookNode) -> Picture | None:
+    """A plot, a drawing, or the still picture inside an interactive figure."""
     data = output.get("data", {})
+    if "image/svg+xml" in data:
+        return Picture("svg", data["image/svg+xml"].encode())
     still = re.search(r'"data:image/png;base64,([^"]*)', data.get("text/html", ""))
-    return data.get("image/png") or (still[1] if still else None)
+    png = data.get("image/png") or (still and still[1])
+    return Picture("png", base64.b64decode(png)) if png else None
 
 
-def pictures(lesson: Path, executed: NotebookNode) -> dict[str, bytes]:
-    """Each figure as a PNG, by its label. A label is an address, so it names exactly one."""
-    found: dict[str, bytes] = {}
+def pictures(lesson: Path, executed: NotebookNode) -> dict[str, Picture]:
+    """Each figure by its label. A label is an address, so it names exactly one."""
+    found: dict[str, Picture] = {}
     for cell in cells_of(executed, "code"):
         drawn = list(filter(None, map(picture_in, cell.outputs)))
         if not drawn and "label" not in cell.metadata:
@@ -54,5 +63,5 @@ def pictures(lesson: Path, executed: NotebookNode) -> dict[str, bytes]:
             raise BookError(f"{where} has the label {label}, which an earlier cell has too")
         if len(drawn) != 1:
             raise BookError(f"{where} is labelled {label}, and drew {len(drawn)} figures, not one")
-        found[label] = base64.b64decode(drawn[0])
+        found[label] = drawn[0]
     return found

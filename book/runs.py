@@ -61,8 +61,8 @@ def run(lesson: Path, folder: Path = FOLDER) -> NotebookNode:
     partial = folder / f".{mark}"
     nbformat.write(notebook, partial)
     partial.replace(folder / lesson.name)
-    for label, png in lessons.pictures(lesson, notebook).items():
-        (folder / "figures" / f"{label}.png").write_bytes(png)
+    for label, (suffix, content) in lessons.pictures(lesson, notebook).items():
+        (folder / "figures" / f"{label}.{suffix}").write_bytes(content)
     return notebook
 
 

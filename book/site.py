@@ -83,10 +83,10 @@ def _lay_out_lessons(executed: dict[Path, NotebookNode], source: Path) -> None:
     gallery, homes = [_GALLERY], {}
     for lesson, notebook in executed.items():
         pictures = lessons.pictures(lesson, notebook)
-        for label, png in pictures.items():
+        for label, (suffix, content) in pictures.items():
             if homes.setdefault(label, lesson) != lesson:
                 raise BookError(f"{label} labels a figure in {homes[label].name} and {lesson.name}")
-            (source / "figures" / f"{label}.png").write_bytes(png)
+            (source / "figures" / f"{label}.{suffix}").write_bytes(content)
         if pictures:
             gallery.append(f"#{notebook.cells[0].source.splitlines()[0]}\n")
         for cell in notebook.cells:
@@ -99,14 +99,14 @@ def _lay_out_lessons(executed: dict[Path, NotebookNode], source: Path) -> None:
 def _publish(cell: NotebookNode, source: Path) -> str:
     """The figure's entry in the gallery. One with sliders also gets a page, for an iframe."""
     about = cell.metadata
-    addresses = [f"figures/{about.label}.png"]
+    addresses = [_address(cell)]
     if html := _interactive_part(cell):
         addresses.append(f"figures/{about.label}.html")
         head = f'<!doctype html><meta charset="utf-8"><title>{escape(about.caption)}</title>'
         (source / addresses[1]).write_text(head + html)
     links = [f"{{ref}}`{about.label} <{about.label}>`"]
     links += [f'<a href="{address}">{address}</a>' for address in addresses]
-    return _figure(about, [], f"{about.caption}<br>{' · '.join(links)}")
+    return _figure(cell, [], f"{about.caption}<br>{' · '.join(links)}")
 
 
 def _for_print(notebook: NotebookNode) -> NotebookNode:
@@ -119,7 +119,7 @@ def _for_print(notebook: NotebookNode) -> NotebookNode:
             if html := _interactive_part(cell):
                 options.append(":figclass: interactive")
                 text += f"\n\n```{{raw}} html\n{html}\n```"
-            page.cells.append(nbformat.v4.new_markdown_cell(_figure(cell.metadata, options, text)))
+            page.cells.append(nbformat.v4.new_markdown_cell(_figure(cell, options, text)))
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if _is_static_text(output)]
     return page
@@ -137,7 +137,12 @@ def _is_static_text(output: NotebookNode) -> bool:
     return not (blank or _WIDGET in output.data or lessons.picture_in(output))
 
 
-def _figure(about: NotebookNode, options: list[str], text: str) -> str:
-    alt = f":alt: {json.dumps(about.alt, ensure_ascii=False)}"
-    lines = [f"````{{figure}} /figures/{about.label}.png", alt, *options, "", text, "````\n"]
+def _address(cell: NotebookNode) -> str:
+    (picture,) = filter(None, map(lessons.picture_in, cell.outputs))
+    return f"figures/{cell.metadata.label}.{picture.suffix}"
+
+
+def _figure(cell: NotebookNode, options: list[str], text: str) -> str:
+    alt = f":alt: {json.dumps(cell.metadata.alt, ensure_ascii=False)}"
+    lines = [f"````{{figure}} /{_address(cell)}", alt, *options, "", text, "````\n"]
     return "\n".join(lines)

@@ -15,6 +15,7 @@ from book.lessons import BookError
 
 ABOUT = {"label": "fig-line", "caption": "A line.", "alt": 'It rises: "steeply".'}
 DRAW = "import matplotlib.pyplot as plt\nplt.plot([0, 1]);"
+DRAWING = "import IPython\nIPython.display.SVG('<svg><circle r=\"5\"/></svg>')"
 SLIDER = "import ipywidgets\nipywidgets.IntSlider()"
 
 
@@ -41,6 +42,7 @@ def original(tmp_path_factory):
         new_code_cell("print(6 * 7)"),
         new_code_cell(DRAW, metadata=ABOUT),
         new_code_cell(SLIDER),
+        new_code_cell(DRAWING, metadata=ABOUT | {"label": "fig-drawing"}),
     )
     runs.run(lesson, root / "runs")
     return root
@@ -73,6 +75,7 @@ def test_site_has_outputs_formulas_and_addressable_figures_and_needs_no_network(
     assert 'alt="It rises: &quot;steeply&quot;."' in page
     assert "IntSlider(value" not in page
     assert (out / "figures/fig-line.png").read_bytes().startswith(b"\x89PNG")
+    assert "<circle" in (out / "figures/fig-drawing.svg").read_text()
     assert 'href="figures/fig-line.png"' in (out / "figures.html").read_text()
     assert "01-first.html#fig-line" in (out / "docs/teaching.html").read_text()
     inventory = zlib.decompress((out / "objects.inv").read_bytes().split(b"\n", 4)[4])
