@@ -16,57 +16,25 @@ whatever the host is set to. It needs idle cores to fill a link of 1 Gbit/s.
 import argparse
 import json
 import os
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from shaped import BURST, join, run_all, run_on_link, shape
 
 import collab
+from collab.cluster.launcher import find_launcher
 from collab.costs.units import format_bandwidth, parse_bandwidth, parse_bytes
 
 TOLERANCE = 0.10
-# Holds one of TCP's 64 KiB batches. With less, tbf cuts them up, and then every frame is
-# acknowledged by itself, unlike behind a real network card.
-BURST = 72_000
 HEADERS = 66 / 1448
 WARM_UP = 2
-INTERFACE = "wire"
 Transfers = dict[str, Callable[[], Any]]
-
-
-def ip(*arguments: str) -> None:
-    subprocess.run(["ip", *arguments], check=True)
-
-
-@contextmanager
-def joined_namespaces(congestion: str) -> Iterator[list[str]]:
-    names = [f"collab-link-{os.getpid()}-{rank}" for rank in range(2)]
-    with ExitStack() as cleanup:
-        for name in names:
-            ip("netns", "add", name)
-            cleanup.callback(ip, "netns", "delete", name)
-        peer = ("peer", "name", INTERFACE, "netns", names[1])
-        ip("-n", names[0], "link", "add", INTERFACE, "type", "veth", *peer)
-        for rank, name in enumerate(names):
-            ip("-n", name, "address", "add", f"192.0.2.{rank + 1}/30", "dev", INTERFACE)
-            ip("-n", name, "link", "set", INTERFACE, "up")
-            route = (f"192.0.2.{2 - rank}", "dev", INTERFACE, "congctl", congestion)
-            ip("-n", name, "route", "add", *route)
-        yield names
-
-
-def shape(rate: str, burst: int) -> None:
-    """Limit what leaves this namespace."""
-    tbf = f"tbf rate {parse_bandwidth(rate) * 8:.0f}bit burst {burst} latency 100ms"
-    subprocess.run(["tc", "qdisc", "replace", "dev", INTERFACE, "root", *tbf.split()], check=True)
 
 
 def times_of(transfers: Transfers, barrier: Callable[[], Any], repeats: int) -> dict[str, Any]:
@@ -86,8 +54,7 @@ def shaped_rank(options: argparse.Namespace) -> dict[str, Any]:
     import torch.distributed as dist
 
     rank, other = options.rank, 1 - options.rank
-    store = dist.FileStore(str(options.folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    join(rank, options.folder)
 
     def transfers(size: int) -> Transfers:
         x, y = torch.zeros(size // 4), torch.zeros(size // 4)
@@ -161,34 +128,13 @@ def while_waiting(comm: Any, repeats: int) -> dict[str, list[float]]:
     return {name: np.median(pairs, axis=0).tolist() for name, pairs in samples.items()}
 
 
-def run_all(commands: Sequence[Sequence[str]], environment: dict[str, str]) -> None:
-    """If one fails, the others are ended, since they would wait for it."""
-    with ExitStack() as cleanup:
-        jobs = []
-        for command in commands:
-            jobs.append(cleanup.enter_context(subprocess.Popen(command, env=environment)))
-            cleanup.callback(jobs[-1].terminate)
-        while (codes := [job.poll() for job in jobs]) != [0] * len(jobs):
-            if any(codes):
-                sys.exit("A rank failed.")
-            time.sleep(0.2)
-
-
 def measure(role: str, folder: Path, congestion: str) -> list[dict[str, Any]]:
-    from collab.cluster.launcher import find_launcher
-
-    launcher = find_launcher()
-    environment = launcher.environment(2, "cpu")
     rank = [sys.executable, __file__, *sys.argv[1:], "--role", role, "--folder", str(folder)]
     if role == "emulated":
-        run_all([launcher.command(2, *rank)], environment)
+        launcher = find_launcher()
+        run_all([launcher.command(2, *rank)], launcher.environment(2, "cpu"))
     else:
-        with joined_namespaces(congestion) as names:
-            commands = [
-                ["ip", "netns", "exec", name, *rank, "--rank", str(number)]
-                for number, name in enumerate(names)
-            ]
-            run_all(commands, {**environment, "GLOO_SOCKET_IFNAME": INTERFACE})
+        run_on_link(rank, congestion)
     return [json.loads((folder / f"{role}-{number}.json").read_text()) for number in range(2)]
 
 
@@ -257,7 +203,6 @@ def main() -> None:
     if not options.no_network and os.geteuid():
         sys.exit("Making network namespaces needs root; --no-network runs the rest without.")
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the namespaces are removed
     with tempfile.TemporaryDirectory() as folder:
         shaped = None if options.no_network else measure("shaped", Path(folder), options.congestion)
         emulated = measure("emulated", Path(folder), options.congestion)

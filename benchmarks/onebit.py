@@ -1,7 +1,8 @@
 """The 1-bit allreduce beside DeepSpeed 0.17.6's own code and a plain float32 allreduce.
 
-    python benchmarks/onebit.py                    # CPU: 2 ranks, 2^20 and 2^24 floats
-    python benchmarks/onebit.py --device cuda      # GPU: 1 rank, 2^16, 2^20 and 2^28 floats
+    python benchmarks/onebit.py                  # CPU: 2 ranks, 2^20 and 2^24 floats
+    python benchmarks/onebit.py --device cuda    # needs a GPU: 1 rank, 2^16 to 2^28 floats, and
+                                                 # 2 and 4 ranks that share it, 2^24 and 2^26
 
 The first run installs DeepSpeed, without its dependencies, into a cache folder.
 """
@@ -20,12 +21,22 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+from ratios import print_target, print_times, use_one_gpu
 
 import collab
 from collab.compression import CompressedAllreduce, OneBit
 
 DEEPSPEED = "deepspeed==0.17.6"
-WARM_UP = 3
+WARM_UP = 2
+OURS, THEIRS = "collab 1-bit", "DeepSpeed 1-bit"
+#: For a device and a rank count: the sizes as powers of two, and how many times as fast as which
+#: other way ours should be there.
+TARGETS: dict[tuple[str, int], dict[int, dict[str, float]]] = {
+    ("cpu", 2): {20: {"mpi4py float32": 1}, 24: {THEIRS: 25, "mpi4py float32": 1.7}},
+    ("cuda", 1): {power: {THEIRS: 12} for power in (16, 18, 20)} | {28: {"3 device copies": 0.9}},
+    ("cuda", 2): {24: {THEIRS: 4}, 26: {THEIRS: 4}},
+    ("cuda", 4): {24: {THEIRS: 4}, 26: {THEIRS: 4}},
+}
 
 
 def install_deepspeed(folder: Path) -> Path:
@@ -110,7 +121,7 @@ def measure(comm: Any, runtime: Path, size: int, repeats: int) -> dict[str, Any]
         differences += [float(flipped), float((got.abs() / expected.abs() - 1).abs().max())]
         del got, expected
 
-    calls = {"collab 1-bit": lambda: ours(array), "DeepSpeed 1-bit": lambda: theirs(tensor)}
+    calls = {OURS: lambda: ours(array), THEIRS: lambda: theirs(tensor)}
     if not on_gpu:
         calls["mpi4py float32"] = lambda: comm.mpi.Allreduce(MPI.IN_PLACE, array)
     if comm.size > 1:
@@ -118,10 +129,13 @@ def measure(comm: Any, runtime: Path, size: int, repeats: int) -> dict[str, Any]
     elif on_gpu:  # one rank reads and writes 24 bytes an element, and so do three copies
         calls["3 device copies"] = lambda: [tensor.copy_(source) for _ in range(3)]
     seconds: dict[str, list[float]] = {name: [] for name in calls}
+    in_kernels = []
     for _ in range(3):  # in turns, so that a busy spell on the machine slows all alike
         for name, call in calls.items():
-            for repeat in range(WARM_UP + repeats):
+            # Short calls are cheap to repeat, and noisy.
+            for repeat in range(WARM_UP + repeats * (5 if size <= 2**20 else 1)):
                 tensor.copy_(source)
+                before = ours.codec_seconds
                 wait()
                 comm.mpi.Barrier()
                 start = time.perf_counter()
@@ -130,9 +144,12 @@ def measure(comm: Any, runtime: Path, size: int, repeats: int) -> dict[str, Any]
                 slowest = comm.mpi.allreduce(time.perf_counter() - start, MPI.MAX)
                 if repeat >= WARM_UP:
                     seconds[name].append(slowest)
+                    if name == OURS:
+                        in_kernels.append(ours.codec_seconds - before)
     tensor.copy_(source)
     return {
         "seconds": seconds,
+        "kernels": comm.mpi.allreduce(statistics.median(in_kernels), MPI.MAX),
         "flipped": max(differences[::2]),
         "scale": max(differences[1::2]),
         "memory": memory(comm, array),
@@ -141,12 +158,13 @@ def measure(comm: Any, runtime: Path, size: int, repeats: int) -> dict[str, Any]
 
 def report(result: dict[str, Any], power: int, ranks: int, device: str) -> bool:
     print(f"\n2^{power} float32 values, {ranks} rank(s), {device}; slowest rank")
-    print(f"  {'':16}{'median ms':>11}{'quartiles':>21}{'time / ours':>13}")
-    ours = statistics.median(result["seconds"]["collab 1-bit"])
-    for name, seconds in result["seconds"].items():
-        low, median, high = statistics.quantiles(seconds)
-        spread = f"{1e3 * low:.3f} to {1e3 * high:.3f}"
-        print(f"  {name:16}{1e3 * median:11.3f}{spread:>21}{median / ours:13.2f}")
+    medians = print_times(result["seconds"], OURS)
+    print(
+        f"  of ours, the kernels take {1e3 * result['kernels']:.3f} ms; the other "
+        f"{1e3 * (medians[OURS] - result['kernels']):.3f} ms are the collectives and Python"
+    )
+    for name, least in TARGETS.get((device, ranks), {}).get(power, {}).items():
+        print_target(f"Speed against {name}", medians[name] / medians[OURS], least=least)
     state, extra = result["memory"]
     print(
         f"  state is {state / 2**power / 4:.3f} times the input (limit {2.25 + 2 / ranks:.3f}); "
@@ -165,20 +183,23 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, choices=[1, 2, 4, 8])
     parser.add_argument("--powers", type=int, nargs="+", help="sizes, as powers of two")
-    parser.add_argument("--repeats", type=int, default=7, help="timed calls in each of 3 turns")
+    parser.add_argument("--repeats", type=int, default=5, help="timed calls in each of 3 turns")
     parser.add_argument("--deepspeed", type=Path, default=Path.home() / ".cache/collab/deepspeed")
     options = parser.parse_args()
-    on_gpu = options.device == "cuda"
-    ranks = options.ranks or (1 if on_gpu else 2)
-    powers = options.powers or ([16, 20, 28] if on_gpu else [20, 24])
-    if min(powers) < 6 or options.repeats < 1:
+    if min(options.powers or [6]) < 6 or options.repeats < 1:
         parser.error("powers start at 6, where nothing is padded, and repeats at 1")
+    if options.device == "cuda":
+        use_one_gpu()
+    cases = {n: list(sizes) for (device, n), sizes in TARGETS.items() if device == options.device}
+    if options.ranks:
+        cases = {options.ranks: cases.get(options.ranks, [20, 24])}
     runtime = install_deepspeed(options.deepspeed.resolve())
     agreed = []
-    with collab.start(ranks, device=options.device) as cluster:
-        for power in powers:
-            result = cluster.run(measure, runtime, 2**power, options.repeats)[0]
-            agreed.append(report(result, power, ranks, options.device))
+    for ranks, powers in cases.items():
+        with collab.start(ranks, device=options.device, profile="") as cluster:
+            for power in options.powers or powers:
+                result = cluster.run(measure, runtime, 2**power, options.repeats)[0]
+                agreed.append(report(result, power, ranks, options.device))
     sys.exit(not all(agreed))
 
 
