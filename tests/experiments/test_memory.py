@@ -15,6 +15,7 @@ def half_frozen():
     return nn.Sequential(nn.Linear(120, 120), nn.Linear(120, 120, bias=False).requires_grad_(False))
 
 
+@pytest.mark.slow
 def test_counted_bytes_follow_the_formulas(cluster, tmp_path):
     workload = Workload(half_frozen, (np.ones((8, 120)), np.ones((8, 120))))
     measured = memory(cluster, workload, ranks=[3, 1])

@@ -224,6 +224,12 @@ def test_stage_1_with_groups_a_schedule_and_replaced_data(on_ranks):
     on_ranks(3, check)
 
 
+class Stack(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(zero.WORDS, 5), nn.Linear(5, zero.WORDS))
+
+
+@pytest.mark.slow
 def test_over_torch_distributed(cluster):
     def check(comm):
         collab.init_torch()
@@ -231,6 +237,13 @@ def test_over_torch_distributed(cluster):
         try:
             for stage in (1, 2, 3):
                 check_against_one_process(over_gloo, stage, how={"clip": (0.05,), "parts": 2})
+            alone, stock = Trainer(comm, None, Stack), Trainer(comm, 1, Stack)
+            stock.model.close()
+            stock.model = nn.parallel.DistributedDataParallel(stock.module)
+            stock.optimizer = training.ShardedOptimizer(stock.model.parameters(), comm, zero.adam)
+            for trainer in (alone, stock):
+                trainer.train(3)
+            assert_same_state(stock.state(), alone.state())
             with pytest.raises(ValueError, match="from_torch"):
                 Trainer(over_gloo, 3, symmetric=True)
         finally:
