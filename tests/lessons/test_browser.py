@@ -1,4 +1,4 @@
-"""A student's first hour, in JupyterLab in headless Chromium. Screenshots go to build/screens."""
+"""JupyterLab and the book, as a student sees them, in Chromium. Screenshots go to build/screens."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from book import lessons, runs
+from book import lessons, runs, site
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.timeout(300)]
 SCREENS = lessons.ROOT / "build/screens"
@@ -117,3 +117,28 @@ def test_first_lesson_a_fault_and_an_interrupt(lab, page, playwright):
     expect(output).to_contain_text("the sum is 60")
     photograph(page, output, "7-carried-on")
     print(f"JupyterLab, its kernel and the cluster hold {runs.memory_of(server) / 1e9:.2f} GB")
+
+
+def test_book_works_with_no_network(page):
+    if not (site.FOLDER / "index.html").exists():
+        pytest.skip("needs the site that `make book` builds")
+    faults = []
+    page.on("requestfailed", lambda request: faults.append(request.url))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    for path in sorted(site.FOLDER.rglob("*.html")):
+        page.goto(path.as_uri())
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth)"), path
+        prose = page.locator("article p").all_inner_texts()
+        assert not [text for text in prose if re.search(r"\$\$|\\frac", text)], path
+    assert faults == []
+
+    page.goto((site.FOLDER / "notebooks/08-your-own-compressor.html").as_uri())
+    photograph(page, page.locator("mfrac").first, "8-formula")
+    above, below = (part.bounding_box() for part in page.locator("mfrac").first.locator(">*").all())
+    assert above["y"] + above["height"] <= below["y"]
+
+    figure = page.locator("#fig-step-time-sliders")
+    before = figure.locator("svg").inner_html()
+    figure.get_by_role("slider").first.press("End")
+    assert figure.locator("svg").inner_html() != before
+    photograph(page, figure, "9-sliders")
