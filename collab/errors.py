@@ -28,6 +28,9 @@ class CollectiveTimeout(CollectiveError, TimeoutError):
 class ClusterError(RuntimeError):
     """The cluster could not be started, or can no longer be used as it is."""
 
+    def _render_traceback_(self) -> list[str]:
+        return f"{type(self).__name__}: {self}".splitlines()
+
 
 class RankError(RuntimeError):
     """Code that was sent to the ranks failed there.

@@ -35,14 +35,19 @@ class Cluster:
     size: int
     device: str
 
-    def __init__(self, make: Callable[[], Engines], source: Path | Ipcluster | None) -> None:
+    def __init__(
+        self,
+        make: Callable[[], Engines],
+        source: Path | Ipcluster | None,
+        engines: Engines | None = None,
+    ) -> None:
         self.listeners: list[Listener] = []  # called with (rank, item) for what ranks post
         self._make = make
         self._source = source  # the profile that was started, or the ipcluster connected to
         self._engines: Engines | None = None
         self._interrupted: Request | None = None
         self._magics: Magics | None = None
-        self._adopt(make())
+        self._adopt(engines or make())
 
     def run(self, fn: Callable[..., Any] | Ref, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call `fn(comm, *args, **kwargs)` on every rank, and return the results in rank order."""
@@ -132,7 +137,10 @@ class Cluster:
 
     def _trouble(self) -> ClusterError | None:
         if self._engines is None:
-            return ClusterError("the cluster has been stopped: collab.start() starts another")
+            return ClusterError(
+                "the cluster has been stopped, as a lesson's last cell does: collab.start() starts "
+                "another, and the cells after it bring back the variables"
+            )
         if death := self._engines.death():
             return ClusterLost(f"{death}\n\n{RESTART_HINT}")
         if self._interrupted and (stuck := self._interrupted.stuck()):

@@ -117,6 +117,10 @@ def _take_turn(
             f"a cluster of {running.size} ranks on {running.device} is running already: pass "
             "replace=True to stop it, losing its variables, and go on with the new one"
         )
+    if isinstance(source, Ipcluster):
+        engines = make()  # first, so that a failure to connect costs nothing
+        running.stop()
+        return Cluster(make, source, engines)
     running.stop()
     return Cluster(make, source)
 

@@ -92,6 +92,8 @@ class Hook:
     ) -> dict[str, Any]:
         error: BaseException | None = None
         if reply["status"] != "ok":
+            if len(self._shown) > 1 and isinstance(self._shown[-1], KeyboardInterrupt):
+                self._shown.pop()  # a late interrupt adds nothing to a cell that has failed already
             error = self._shown.pop() if self._shown else RuntimeError(reply.get("evalue"))
         while self._shown:  # such as a failing __repr__
             traceback.print_exception(self._shown.pop(0))

@@ -1,6 +1,5 @@
 """The launchers that `ipcluster` loads for a profile from `collab profile`."""
 
-import ipaddress
 import os
 import secrets
 import shlex
@@ -48,6 +47,7 @@ class Controller(ipp.LocalControllerLauncher):
 
     entrypoint_name = f"{__name__}.Controller"  # how `ipcluster stop` finds the class again
     controller_cmd: ClassVar = [sys.executable, "-P", "-m", "ipyparallel.controller"]
+    _is_exposed = False
 
     def start(self) -> None:
         with _refusals(self):
@@ -63,8 +63,8 @@ class Controller(ipp.LocalControllerLauncher):
                 f"--location={address}",
                 *self.controller_args,
             ]
-            if not ipaddress.ip_address(address).is_loopback:
-                self.controller_args.append("--IPController.enable_curve=True")
+            self._is_exposed = not nodes.on_loopback
+            self.environment["IPP_ENABLE_CURVE"] = "1"
             for path in map(Path, self.connection_files.values()):
                 path.parent.mkdir(exist_ok=True)
                 path.parent.chmod(0o700)
@@ -74,9 +74,12 @@ class Controller(ipp.LocalControllerLauncher):
     async def get_connection_info(self, timeout: float | None = None) -> Any:
         with _refusals(self):
             try:
-                return await super().get_connection_info(timeout)
+                connections = await super().get_connection_info(timeout)
             except (RuntimeError, TimeoutError) as error:
                 raise ClusterError(f"{error}\n{self.get_output()}") from None
+            if self._is_exposed and not connections["engine"].get("curve_serverkey"):
+                raise ClusterError("beyond loopback, leave c.IPController.enable_curve = True")
+            return connections
 
 
 class _Engines(ipp.EngineLauncher):

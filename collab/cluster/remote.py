@@ -4,7 +4,7 @@ import ipaddress
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from collab.cluster import slurm
 from collab.cluster.engines import Engines, without_library_frames
@@ -14,6 +14,9 @@ from collab.cluster.outputs import Status
 from collab.cluster.roll import Roll, refuse_strangers
 from collab.costs.units import name_ranks
 from collab.errors import ClusterError
+
+if TYPE_CHECKING:
+    from collab.cluster.client import Client
 
 _LOOK_SECONDS = 0.25
 # How long a controller may take to answer, and an ipcluster that is starting to write its files.
@@ -51,10 +54,8 @@ class RemoteEngines(Engines):
         return f"profile {self.files.name}" + (f", Slurm job {job}" if job else "")
 
     def _connect(self) -> None:
-        from collab.cluster.client import Client
-
         files = self.files
-        self._deadline = time.monotonic() + _TIME_TO_APPEAR
+        self._deadline = time.monotonic() + min(self._timeout, _TIME_TO_APPEAR)
         while not (self._own or files.exists()):
             if time.monotonic() > self._deadline:
                 raise ClusterError(
@@ -63,17 +64,34 @@ class RemoteEngines(Engines):
                 )
             time.sleep(0.1)
         self._deadline = time.monotonic() + max(self._timeout, _PATIENCE)
-        self._connection = self._await("the controller", lambda: read_json(files.connection_file))
-        try:
-            self.client = Client(self._connection, timeout=min(self._timeout, _PATIENCE))
-        except (KeyError, ValueError, TypeError, AttributeError, TimeoutError) as error:
-            problem = "does not answer" if isinstance(error, TimeoutError) else "cannot be used"
-            raise ClusterError(
-                f"the controller named in {files.connection_file} {problem} ({error!r}): if it "
-                f"was killed, run {files.command('stop')} and {files.command('start')}"
-            ) from None
+        self._await("the controller", files.connection_file.exists)
+        if not (connection := read_json(files.connection_file)):
+            time.sleep(0.5)  # it may be half written
+        self._connection = connection or read_json(files.connection_file) or {}
+        self.client = self._dial()
         self._hub, self._hub_asked = self.client.ask_hub(), time.monotonic()
         self._read_engine_set()
+
+    def _dial(self) -> "Client":
+        """In several tries, since an ipcluster that fails to start takes its controller along."""
+        from zmq import ZMQError
+
+        from collab.cluster.client import Client
+
+        files, problem = self.files, "does not answer"
+        give_up_at = time.monotonic() + min(self._timeout, _PATIENCE)
+        while time.monotonic() < give_up_at:
+            try:
+                return Client(self._connection, timeout=3)
+            except TimeoutError:
+                self._check_start("the controller")
+            except (KeyError, ValueError, TypeError, AttributeError, ZMQError) as error:
+                problem = f"cannot be used ({error!r})"
+                break
+        raise ClusterError(
+            f"the controller named in {files.connection_file} {problem}: if it was killed, run "
+            f"{files.command('stop')} and {files.command('start')}"
+        )
 
     def _join(self) -> None:
         self._roll = roll = Roll(self.client)

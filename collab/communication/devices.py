@@ -8,6 +8,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,19 @@ def usable_cores() -> int:
     """Physical cores, or fewer if this process may not use them all."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def affinity() -> list[int] | None:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+
+
+def crowded_hosts(ranks: Iterable[tuple[str, int, list[int] | None]]) -> set[str]:
+    """The hosts with more ranks than cores, given each rank's host, `usable_cores` and `affinity`.
+
+    Ranks that a launcher has bound to different cores do not compete.
+    """
+    rivals = Counter((host, cores, tuple(allowed or ())) for host, cores, allowed in ranks)
+    return {host for (host, cores, _), count in rivals.items() if count > cores}
 
 
 def cpu_name() -> str:

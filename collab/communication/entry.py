@@ -3,6 +3,7 @@
 import os
 import socket
 import weakref
+from ipaddress import IPv4Address
 from typing import Any
 
 from collab.communication import devices
@@ -78,15 +79,18 @@ def init_torch(backend: str | None = None) -> None:
         torch.cuda.set_device(devices.index_of(comm.device))
 
     one_host = len(set(this.hosts)) == 1
-    address, port, listener = "127.0.0.1" if one_host else this.hosts[0], 0, None
+    # The engines of a profile know their address on the network that it names.
+    own = "127.0.0.1" if one_host else os.environ.get("COLLAB_ADDRESS", "")
+    port, listener = 0, None
     if one_host:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     if comm.rank == 0:
         # Left to itself, the store would listen on every interface.
-        server = socket.create_server((address if one_host else "", 0))
+        server = socket.create_server((own, 0))
         port, listener = server.getsockname()[1], server.detach()
     with comm.uninterrupted():
-        port = comm.broadcast(port)
+        port, number = comm.broadcast(port), comm.broadcast(int(IPv4Address(own or 0)))
+        address = str(IPv4Address(number)) if number else this.hosts[0]
         store = dist.TCPStore(address, port, comm.size, comm.rank == 0, master_listen_fd=listener)
         dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.size)

@@ -26,7 +26,7 @@ def of_rank(device: str) -> dict[str, Any]:
         "gpu_identity": devices.identity(device),
         "cpu": devices.cpu_name(),
         "cores": devices.usable_cores(),
-        "affinity": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        "affinity": devices.affinity(),
         "threads_per_rank": int(threads) if threads.isdigit() else None,
         "mpi": mpi and mpi.library_name(),
     }
@@ -41,7 +41,9 @@ def of_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
         "hosts": len(set(hosts)),
         **{key: ranks[0][key] for key in alike},
         "shared_gpu": devices.any_shared([(rank["host"], rank["gpu_identity"]) for rank in ranks]),
-        "oversubscribed": any(hosts.count(rank["host"]) > rank["cores"] for rank in ranks),
+        "oversubscribed": bool(
+            devices.crowded_hosts((rank["host"], rank["cores"], rank["affinity"]) for rank in ranks)
+        ),
         "affinity": [rank["affinity"] for rank in ranks],
         "versions": dict(_versions()),
         "date": datetime.date.today().isoformat(),

@@ -36,7 +36,8 @@ class Job:
         shared_gpu = devices.any_shared(everyone.allgather((host, devices.identity(device))))
         if device != "cpu":
             nccl.configure(self.rank, shared_gpu, one_host=len(set(self.hosts)) == 1)
-        self.oversubscribed = self.hosts.count(host) > devices.usable_cores()
+        seats = everyone.allgather((host, devices.usable_cores(), devices.affinity()))
+        self.oversubscribed = host in devices.crowded_hosts(seats)
         if not self.oversubscribed:
             progress.spin_seconds = 2e-3
 

@@ -12,6 +12,27 @@ _BYTE = MPI.BYTE
 _VERSION = 2  # later ones keep a table of shared objects, which costs more than it saves here
 
 
+class _ProbingInbox:
+    """Stands in for a persistent receive from any source, where ranks are on several hosts.
+
+    MPICH 5.0 on UCX never completes one whose message came over the network before it was posted.
+    """
+
+    def __init__(self, mpi: MPI.Intracomm, buffer: memoryview) -> None:
+        self._mpi, self._buffer = mpi, buffer
+        self._request: MPI.Request | None = None
+
+    def Start(self) -> None:
+        self._request = None
+
+    def Test(self) -> bool:
+        if self._request is None:
+            if (message := self._mpi.Improbe()) is None:
+                return False
+            self._request = message.Irecv([self._buffer, _BYTE])
+        return self._request.Test()
+
+
 class Mailbox:
     """Never blocks, and keeps the order of the messages from any one rank.
 
@@ -23,7 +44,13 @@ class Mailbox:
         self._unsent: list[MPI.Request] = []
         # Untouched pages cost no memory, and decoding stops at the end of the message.
         self._buffer = np.empty(_LARGEST_MESSAGE, np.uint8).data
-        self._inbox = mpi.Recv_init([self._buffer, MPI.BYTE], MPI.ANY_SOURCE)
+        self._inbox: MPI.Prequest | _ProbingInbox
+        neighbours = mpi.Split_type(MPI.COMM_TYPE_SHARED)
+        if neighbours.size == mpi.size:
+            self._inbox = mpi.Recv_init([self._buffer, MPI.BYTE], MPI.ANY_SOURCE)
+        else:
+            self._inbox = _ProbingInbox(mpi, self._buffer)
+        neighbours.Free()
         self._inbox.Start()
 
     def send(self, message: tuple[Any, ...], ranks: Iterable[int]) -> None:
@@ -51,6 +78,7 @@ class Mailbox:
         return bool(self._unsent)
 
     def close(self) -> None:
-        self._inbox.Cancel()
-        self._inbox.Wait()
-        self._inbox.Free()
+        if isinstance(self._inbox, MPI.Prequest):
+            self._inbox.Cancel()
+            self._inbox.Wait()
+            self._inbox.Free()

@@ -1,0 +1,124 @@
+"""Profiles that collab did not write, and other ways for `connect` to go wrong. All on loopback."""
+
+import os
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+import collab
+from collab.cluster import profiles
+from collab.cluster.launcher import find_launcher
+from collab.cluster.nodes import Nodes
+from collab.cluster.roll import refuse_strangers
+
+IPCLUSTER = [sys.executable, "-m", "ipyparallel.cluster"]
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    return tmp_path
+
+
+def own_profile(home, *lines):
+    (folder := home / "profile_mine").mkdir()
+    (folder / "ipcluster_config.py").write_text("\n".join(["c.Cluster.delay = 0", *lines]))
+    (folder / "ipcontroller_config.py").write_text(
+        "c.HeartMonitor.period = 300\nc.HeartMonitor.max_heartmonitor_misses = 100"
+    )
+
+
+@contextmanager
+def ipcluster(*words):
+    environment = find_launcher().environment(2, "cpu")
+    with psutil.Popen([*IPCLUSTER, "start", "--quiet", *words], env=environment) as process:
+        try:
+            yield
+        finally:
+            family = process.children(recursive=True)
+            process.terminate()
+            psutil.wait_procs([process], 30)
+            for each in [process, *family]:
+                if each.is_running():
+                    each.kill()
+
+
+@pytest.mark.slow
+def test_someones_own_mpi_profile_connects_and_is_left_running(home):
+    launcher = find_launcher()
+    own_profile(
+        home,
+        "c.Cluster.engine_launcher_class = 'mpi'",
+        f"c.MPILauncher.mpi_cmd = [{launcher.path!r}]",
+        f"c.MPILauncher.mpi_args = {launcher.command(2)[3:]!r}",
+    )
+    with ipcluster("--profile=mine", "--cluster-id=week 3", "-n", "2"):
+        with collab.connect("mine", "week 3", replace=True) as cluster:
+            assert collab.connect("mine") is cluster
+            cluster.push(kept=5)
+            with pytest.raises(collab.RankError, match="ZeroDivisionError"):
+                cluster.run(lambda comm: comm.allreduce(1 / comm.rank))
+            with pytest.raises(collab.ClusterError, match="ipcluster stop --profile mine"):
+                cluster.restart()
+        with collab.connect(home / "profile_mine") as cluster:
+            assert cluster.run(lambda comm, x: comm.allreduce(x), cluster.ref("kept")) == [10, 10]
+
+
+@pytest.mark.slow
+def test_engines_without_mpi_are_refused_with_the_remedy(home):
+    own_profile(home)
+    with pytest.raises(collab.ClusterError, match=r"not started under MPI.*--engines=mpi"):
+        collab.start(1, profile="mine", replace=True)
+    assert not [
+        each for each in psutil.Process().children(True) if "ipyparallel" in str(each.cmdline())
+    ]
+    assert not list((home / "profile_mine/security").iterdir())
+
+
+@pytest.mark.slow
+def test_an_edit_that_cannot_work_stops_ipcluster_before_anything_starts(home, run_job):
+    folder = profiles.write("edited", Nodes("mpi"))
+    with (folder / "ipcluster_config.py").open("a") as config:
+        config.write("c.CollabNodes.hosts = ['node-a', 'node-b']\n")
+    job = run_job([*IPCLUSTER, "start", "--profile=edited"], env=os.environ)
+    assert job.returncode == 1
+    assert "cannot reach a controller on loopback" in job.stderr
+    assert "Traceback" not in job.stderr
+    assert not list((folder / "security").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("places", "words"),
+    [
+        ([(0, 1), (0, 1)], "each engine is rank 0 of 1"),
+        ([(0, 2), (1, 2), (0, 2)], "several MPI jobs"),
+        ([(0, 2), (2, 3)], "several MPI jobs"),
+    ],
+)
+def test_engines_of_different_jobs_are_refused(places, words):
+    with pytest.raises(collab.ClusterError, match=words):
+        refuse_strangers(places)
+
+
+def test_a_wrong_profile_leaves_the_running_cluster_alone(cluster, home, monkeypatch):
+    own_profile(home)
+    with pytest.raises(collab.ClusterError, match=r"no profile 'mien'.* has mine"):
+        collab.connect("mien", replace=True)
+    with pytest.raises(collab.ClusterError, match="replace=True"):
+        collab.start(4, profile="mine")
+    with pytest.raises(collab.ClusterError, match="`ipcluster start --profile mine` starts one"):
+        collab.connect("mine", replace=True, timeout=0.1)
+    for name in ("a", "b"):
+        (home / "profile_mine/security").mkdir(exist_ok=True)
+        (home / f"profile_mine/security/ipcontroller-{name}-client.json").write_text("{}")
+    with pytest.raises(collab.ClusterError, match=r"cluster_id from \['a', 'b'\]"):
+        collab.connect("mine", replace=True)
+    with pytest.raises(collab.ClusterError, match=r"ipcontroller-a-client\.json cannot be used"):
+        collab.connect("mine", "a", replace=True, timeout=0.1)
+    monkeypatch.setenv("COLLAB_PROFILE", "mien")
+    with pytest.raises(collab.ClusterError, match="no profile 'mien'"):
+        collab.start(4, replace=True)
+    assert collab.start(4, "cpu", profile="") is cluster
+    assert cluster.run(lambda comm: comm.size) == [4] * 4
