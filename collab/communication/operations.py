@@ -1,7 +1,6 @@
 """The life of one call: agree, move the data, wait for the link, and keep the books."""
 
 from collections.abc import Hashable
-from contextlib import nullcontext
 from math import nan
 from time import perf_counter
 from typing import Any
@@ -102,12 +101,10 @@ class Operation:
     def _prepare(self) -> float:
         call, group = self.call, self._group
         if self._late:
-            # The background thread may be the one to allocate, and threads start on GPU 0.
-            with nullcontext() if group.family.device == "cpu" else group.gpu():
-                self._plan = self._late.build([call.offers[rank] for rank in group.members])
-                self._route = group.route(self._plan.like, call.options, False)
-                if mark := ready_mark(self._plan.like):
-                    self._ready.append(mark)
+            self._plan = self._late.build([call.offers[rank] for rank in group.members])
+            self._route = group.route(self._plan.like, call.options, False)
+            if mark := ready_mark(self._plan.like):
+                self._ready.append(mark)
         if call.options.pacer is None:
             return 0.0
         ranks = (group.family.rank, *call.peers)

@@ -1,6 +1,7 @@
 """Driving calls forward: by whoever waits for one, and otherwise by one background thread."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from time import perf_counter, sleep
 from typing import Any, Protocol
 
+from collab.communication import devices
 from collab.communication.calls import MOVING, WAITING, Call, Channel, Steps
 from collab.communication.interrupts import shield
 from collab.errors import CollectiveTimeout
@@ -61,6 +63,7 @@ class Progress:
         self.unclaimed: dict[Handle, None] = {}
         self.spin_seconds = 200e-6  # spinning for longer starves ranks that share a core
         self.last_activity = 0.0
+        self.device = "cpu"
         self.poll: Callable[[], bool] = lambda: False  # takes one message from a peer
         self.has_unsent: Callable[[], bool] = lambda: False
         self._queues: dict[Channel, deque[Task]] = {}
@@ -219,6 +222,9 @@ class Progress:
         while True:
             self._work.wait()
             self._work.clear()
+            if self.device != "cpu" and "cupy" in sys.modules:
+                # A new thread is on GPU 0, where it would open a context and put results.
+                devices.cupy().cuda.Device(devices.index_of(self.device)).use()
             while self.outstanding and not self._waiters:
                 self._pause(self.step(), in_background=True)
             nap = _LONGEST_NAP

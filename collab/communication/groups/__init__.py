@@ -9,7 +9,7 @@ from collab.communication import devices
 from collab.communication.arrays import Operand, Scalar
 from collab.communication.calls import Channel, Options, Steps
 from collab.communication.log import Log
-from collab.communication.progress import Matcher
+from collab.communication.progress import Matcher, progress
 from collab.communication.transports import HostTransport, Transport
 from collab.errors import CollectiveError
 
@@ -37,6 +37,8 @@ class Family:
 
     def __post_init__(self) -> None:
         self.log = Log(self.device)
+        if self.device != "cpu":
+            progress.device = self.device
 
 
 class Route(NamedTuple):
