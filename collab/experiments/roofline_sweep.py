@@ -41,9 +41,17 @@ class ThreeCopies:
 
     def __call__(self, comm: Communicator, x: Any) -> None:
         first, second = self._stops = self._stops or [comm.xp.empty_like(x) for _ in range(2)]
-        first[...] = x
-        second[...] = first
-        x[...] = second
+        if comm.device == "cpu":
+            # NumPy's copy would be a roof that the kernels break through: it has one thread, and
+            # may fetch each line before overwriting it. This one stores as they do.
+            from collab.compression.half_kernels import convert
+
+            for source, target in ((x, first), (first, second), (second, x)):
+                convert(source, target)
+        else:
+            first[...] = x
+            second[...] = first
+            x[...] = second
 
 
 def _plain(comm: Communicator) -> CompressedAllreduce:
