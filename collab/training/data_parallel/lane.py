@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -16,9 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from collab.communication.progress import Task, give_up, progress
+from collab.communication import places
+from collab.communication.progress import progress
 from collab.costs.units import name_ranks
 from collab.errors import CollectiveError, MismatchError, PeerError
+from collab.training.data_parallel.polite import PoliteCommunicator
 
 WAITING = "waiting for buckets"
 _GAVE_UP = "its backward pass failed"
@@ -65,7 +68,7 @@ class Lane:
     """
 
     def __init__(self, comm: Any) -> None:
-        self.comm = comm.subgroup(range(comm.size), name="buckets")
+        self.comm = PoliteCommunicator(comm.subgroup(range(comm.size), name="buckets"))
         self._queue: SimpleQueue[Callable[[], None] | None] | None = None
         self._streams: dict[torch.device, Any] = {}
         self._jobs: list[Job] = []
@@ -74,9 +77,12 @@ class Lane:
     def submit(self, work: Callable[[], None], device: torch.device | None = None) -> Job:
         if self._queue is None:
             self._queue = SimpleQueue()
-            options: dict[str, Any] = {"name": "collab-buckets", "daemon": True}
-            threading.Thread(target=_serve, args=(self._queue,), **options).start()
+            serve = partial(_serve, self._queue, self.comm.device)
+            self.comm.thread = threading.Thread(target=serve, name="collab-buckets", daemon=True)
+            self.comm.thread.start()
             weakref.finalize(self, self._queue.put, None).atexit = False
+        if not self._jobs:
+            self.comm.where = places.where()
         job = self._job(work, device)
         self._queue.put(lambda: self._run(job))
         return job
@@ -105,12 +111,13 @@ class Lane:
         self._wait(deadline)
         if not isinstance(self._error, CollectiveError | KeyboardInterrupt):
             self._error = None
-            self.submit(self._after_failed_backward)
+            self.submit(self._say_so)
             self._wait(deadline)
         self._forget()
 
-    def _after_failed_backward(self) -> None:
+    def _say_so(self) -> None:
         """A call that matches only itself."""
+        self.comm.where = _GAVE_UP
         with self.comm.using(transport="auto", check=True):
             self.comm.allreduce(np.empty(0, np.uint8), signature=_GAVE_UP)
 
@@ -131,28 +138,27 @@ class Lane:
 
     def _wait(self, deadline: float | None = None) -> None:
         """After the deadline, the calls that the others have not joined are withdrawn."""
+        self.comm.core_is_free = True
         while self._jobs and not self._jobs[-1].ended.wait(_PATIENCE):
-            calls = self._calls()
             if deadline is None:
                 # The checks look for a deadlock only while the main thread waits in a call.
-                if calls:
+                if calls := self.comm.calls():
                     progress.wait(calls)
             elif perf_counter() > deadline:
                 reason = PeerError(f"rank {self.comm._family.rank} stopped: {_GAVE_UP}")
                 reason.root_cause = str(reason)
-                give_up(calls, reason)
-
-    def _calls(self) -> list[Task]:
-        with progress.lock:
-            return list(progress._queues.get(self.comm._group.channel, ()))
+                self.comm.withdraw(reason)
 
     def _forget(self) -> None:
         jobs, self._jobs, self._error = self._jobs, [], None
+        self.comm.core_is_free = False
         for job in jobs:
             job.follow()
 
 
-def _serve(queue: "SimpleQueue[Callable[[], None] | None]") -> None:
+def _serve(queue: "SimpleQueue[Callable[[], None] | None]", device: str) -> None:
+    if device != "cpu" and torch.cuda.is_available():
+        torch.cuda.set_device(device)  # a new thread starts on GPU 0
     while (run := queue.get()) is not None:
         run()
         del run  # or an idle thread would keep its lane, and so itself, alive
@@ -161,7 +167,7 @@ def _serve(queue: "SimpleQueue[Callable[[], None] | None]") -> None:
 def _explained(error: BaseException) -> BaseException:
     """A mismatch has a row for each rank, with its place. That tells which of them gave up."""
     rows = str(error).splitlines() if isinstance(error, MismatchError) else []
-    ranks = [int(row.split()[0]) for row in rows if Lane._after_failed_backward.__name__ in row]
+    ranks = [int(row.split()[0]) for row in rows if row.endswith(_GAVE_UP)]
     if not ranks:
         return error
     who = name_ranks(ranks)

@@ -202,8 +202,11 @@ class BucketReducers:
 
 
 def _undo_point(reducer: Any) -> Callable[[], None]:
-    if hasattr(reducer, "undo_point"):
-        return reducer.undo_point()
+    for kind in type(reducer).__mro__:
+        if "undo_point" in vars(kind):
+            return reducer.undo_point()
+        if "state_dict" in vars(kind):  # a subclass with state that its parent cannot undo
+            break
     return partial(reducer.load_state_dict, deepcopy(reducer.state_dict()))
 
 
