@@ -27,8 +27,8 @@ import collab
 from collab.costs import format_bytes, format_seconds
 
 RANKS, FACTOR, LIMIT = 2, 10, 20
-# The gradient of wide-mlp, a run on digits, and three events for each of its steps.
-ELEMENTS, STEPS, EVENTS = 4_350_000, 600, 1_800
+# A bucket of 8 MiB, a run on digits, and three events for each of its steps.
+ELEMENTS, STEPS, EVENTS = 2**21, 600, 1_800
 LEAST_BYTES = 2**20  # growth below this is the allocator's noise
 
 

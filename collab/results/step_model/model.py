@@ -76,15 +76,16 @@ def _measured(result: Any, schemes: Mapping[str, str]) -> list[Method]:
         if scheme not in _SCHEMES:
             raise ValueError(f"a scheme must be one of {list(_SCHEMES)}, not {scheme!r}")
     methods, unknown = [], []
-    for label, rows in result.complete_table().groupby("method", sort=False):
+    for name, rows in result.complete_table().groupby("method", sort=False):
+        label = str(name)
         spec = str(specs.get(label, label)).partition("(")[0]
         usual = next((scheme for scheme, names in _SCHEMES.items() if spec in names), "")
-        if not (scheme := schemes.get(str(label), usual)):
-            unknown.append(str(label))
+        if not (scheme := schemes.get(label, usual)):
+            unknown.append(label)
             continue
         compute, codec, sent = rows[["compute_seconds", "codec_seconds", "wire_bytes"]].median()
         payload = sent / _exchange(scheme, 1, n).bytes
-        methods.append(Method(str(label), compute, codec, scheme, payload))
+        methods.append(Method(label, compute, codec, scheme, payload))
     problem = (
         f"how {', '.join(unknown)} would scale with the rank count is not known; pass "
         f"schemes={dict.fromkeys(unknown, 'two-stage')}, or 'allgather' if that is how it is sent"

@@ -21,6 +21,7 @@
     const input = add(label, "input", {
       type: "range", min: 0, max: choices.length - 1, value: Math.max(start, 0), "aria-label": name,
       style: "flex: 1; min-width: 0",
+      "data-lm-suppress-shortcuts": true, // or JupyterLab takes the arrow keys to change cells
     });
     const shown = add(label, "b", { style: "width: 7em" });
     return () => {
