@@ -91,3 +91,13 @@ def test_lesson_runs_top_to_bottom(path):
         assert lessons.pictures(path, notebook)
     if devices.resolve("auto") == "cpu":  # as on Binder
         assert 1e8 < notebook.metadata.run.peak_bytes < BINDER_BYTES
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(330)
+def test_first_lesson_runs_on_a_larger_cluster(tmp_path):
+    # As it must when COLLAB_PROFILE names an ipcluster that is running already.
+    lesson = tmp_path / "lessons" / LESSONS[0].name
+    lesson.parent.mkdir()
+    lesson.write_text(LESSONS[0].read_text().replace("collab.start(4)", "collab.start(8)"))
+    assert "I am rank 7 of 8" in nbformat.writes(runs.run(lesson, tmp_path / "runs"))
