@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nbformat import NotebookNode
 
-from book import lessons, runs, site
+from book import handout, lessons, runs, site
 from book.lessons import BookError
 
 
@@ -37,11 +37,15 @@ def main() -> None:
         action="store_true",
         help="keep a lesson's outputs even if collab has changed since they were made",
     )
+    copy = commands.add_parser("handout", help="copy the lessons without their solutions")
+    copy.add_argument("folder", type=Path)
     options = parser.parse_args()
     try:
         if options.command == "run":
             for lesson in [_named(start) for start in options.numbers] or lessons.find():
                 _run(lesson)
+        elif options.command == "handout":
+            handout.write(options.folder)
         else:
             executed = {
                 lesson: runs.kept(lesson, any_collab=options.keep_runs) or _run(lesson)

@@ -27,8 +27,8 @@ def find(folder: Path = FOLDER) -> list[Path]:
 
 def read(path: Path) -> NotebookNode:
     try:
-        return nbformat.read(path, as_version=4)
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        return nbformat.reads(path.read_text("utf-8-sig"), as_version=4)
+    except (ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
         raise BookError(f"{path} is not a notebook: {error}") from None
 
 

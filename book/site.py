@@ -53,20 +53,20 @@ def _lay_out_manual(root: Path, source: Path, lesson_paths: Iterable[Path]) -> N
     """In the repository's own layout, so that a link works in both."""
     manual = sorted(root.glob("docs/*.md"))
     for page in [root / "README.md", root / "notebooks/README.md", *manual]:
-        linked = [(page.parent / link).resolve() for link in _LINK.findall(page.read_text())]
+        linked = [(page.parent / link).resolve() for link in _LINK.findall(page.read_text("utf-8"))]
         for path in [page, *linked]:
             if path.is_file() and path.is_relative_to(root) and path.suffix != ".ipynb":
                 target = source / path.relative_to(root)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
 
-    front = (root / "README.md").read_text()
+    front = (root / "README.md").read_text("utf-8")
     # The README's table of pages gives their order.
     manual.sort(key=lambda page: _place_in(front, page))
     course = ["notebooks/README", *(f"notebooks/{path.stem}" for path in lesson_paths), "figures"]
     contents = _toctree("Lessons", course) + _toctree("Manual", [f"docs/{p.stem}" for p in manual])
     (source / "README.md").unlink()
-    (source / "index.md").write_text(front + contents)
+    (source / "index.md").write_text(front + contents, "utf-8")
 
 
 def _place_in(front: str, page: Path) -> int:
@@ -93,7 +93,7 @@ def _lay_out_lessons(executed: dict[Path, NotebookNode], source: Path) -> None:
             if "label" in cell.metadata:
                 gallery.append(_publish(cell, source))
         nbformat.write(_for_print(notebook), source / "notebooks" / lesson.name)
-    (source / "figures.md").write_text("\n".join(gallery))
+    (source / "figures.md").write_text("\n".join(gallery), "utf-8")
 
 
 def _publish(cell: NotebookNode, source: Path) -> str:
@@ -103,7 +103,7 @@ def _publish(cell: NotebookNode, source: Path) -> str:
     if html := _interactive_part(cell):
         addresses.append(f"figures/{about.label}.html")
         head = f'<!doctype html><meta charset="utf-8"><title>{escape(about.caption)}</title>'
-        (source / addresses[1]).write_text(head + html)
+        (source / addresses[1]).write_text(head + html, "utf-8")
     links = [f"{{ref}}`{about.label} <{about.label}>`"]
     links += [f'<a href="{address}">{address}</a>' for address in addresses]
     return _figure(cell, [], f"{about.caption}<br>{' · '.join(links)}")

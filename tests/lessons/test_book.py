@@ -10,7 +10,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from book import lessons, runs, site
+from book import handout, lessons, runs, site
 from book.lessons import BookError
 
 ABOUT = {"label": "fig-line", "caption": "A line.", "alt": 'It rises: "steeply".'}
@@ -156,6 +156,22 @@ def test_cell_that_does_not_do_as_tagged_fails_the_run(tmp_path, cell, complaint
     with pytest.raises(BookError, match=complaint):
         runs.run(write(tmp_path / "01-bad.ipynb", cell), tmp_path / "runs")
     assert not (tmp_path / "runs").exists()
+
+
+def test_handout_loses_the_solutions_and_nothing_else(tmp_path):
+    handout.write(tmp_path / "handout")
+    for path in lessons.find():
+        whole, given = (
+            lessons.read(folder / path.name) for folder in (path.parent, tmp_path / "handout")
+        )
+        assert lessons.cells_of(given, "code") == lessons.cells_of(whole, "code")
+        before, after = ("\n".join(cell.source for cell in each.cells) for each in (whole, given))
+        assert ("<details>" in before, "details>" in after) == (True, False), path.name
+        numbered = re.compile(r"^(?:#+|\d\.) .*", re.MULTILINE)
+        outside = re.sub(r"(?s)<details>.*?</details>", "", before)
+        assert numbered.findall(after) == numbered.findall(outside)
+    with pytest.raises(BookError, match="name a new folder"):
+        handout.write(tmp_path / "handout")
 
 
 def test_unknown_lesson_gets_one_message():
