@@ -21,12 +21,9 @@ def build(traced: GraphModule, inputs: list[Any], session: Session) -> Callable[
         if entry and entry.param is inputs[index]
     }
     compiler = _Compiler(session, parameters)
-    to_programs = aot_autograd(
+    compiled = aot_autograd(
         partition_fn=compiler.partition, fw_compiler=compiler.forward, bw_compiler=compiler.backward
-    )
-    # Nothing here overwrites a saved tensor, and allowing it would rule out `retain_graph`.
-    with torch._functorch.config.patch(donated_buffer=False):
-        compiled = to_programs(traced, inputs)
+    )(traced, inputs)
     joint = compiler.joint
 
     def run(*args: Any) -> Any:
@@ -64,7 +61,10 @@ class _Compiler:
     def forward(self, module: GraphModule, _: Any) -> Any:
         if self.joint is None:
             tracing.mark_inputs(module.graph, self._parameters)
-        _refuse_changes_and_aliases(module.graph)
+        effects: Any = TracingContext.get().fw_metadata
+        # Nothing here overwrites a saved tensor, and the right to would rule out `retain_graph`.
+        effects.bw_donated_idxs = []
+        _refuse_changes_and_aliases(module.graph, effects)
         _copy_saved_views(module.graph)
         self._forward = Forward(module, self._session, self._needed_again)
         return _boxed(self._forward)
@@ -87,9 +87,8 @@ def _index(description: Any) -> int:
     return getattr(description, "idx", -1)
 
 
-def _refuse_changes_and_aliases(forward: Graph) -> None:
+def _refuse_changes_and_aliases(forward: Graph, effects: Any) -> None:
     """torch carries these out after the graph, by when the parameter has been released."""
-    effects: Any = TracingContext.get().fw_metadata
     inputs = [node.meta.get("parameter") for node in forward.nodes if node.op == "placeholder"]
     for parameter, info in zip(inputs[len(effects.tokens) :], effects.input_info, strict=False):
         if parameter and (info.mutates_data or info.mutates_metadata):

@@ -113,10 +113,14 @@ class CompiledModule(ShardedModule):
                 error.add_note(SAME_GRAPH)
             raise
         finally:
-            registry.hide_unusable()
-            for entry in registry.entries if trains and not self._is_lent else ():
-                if entry.shard.requires_grad:
-                    entry.hide()  # no node would reduce the gradient of a use outside the graph
+            if not self._is_lent:
+                self._guard_parameters(trains)
+
+    def _guard_parameters(self, trains: bool) -> None:
+        self.registry.hide_unusable()
+        for entry in self.registry.entries:
+            if trains and entry.shard.requires_grad:
+                entry.hide()  # no node would reduce the gradient of a use outside the graph
 
     def _why_not_traced(self, error: Exception) -> str:
         cause = getattr(error, "inner_exception", error)
