@@ -47,7 +47,7 @@ class RooflineResult(Result):
         """
         return pd.Series({label: share for label, _, share in self._shares()}, dtype=float)
 
-    def _shares(self) -> list[tuple[str, int, float]]:
+    def _shares(self) -> list[tuple[str, Any, float]]:
         def speeds(curve: Curve) -> pd.Series:
             return curve.rows.groupby("bytes")["memory_gb_s"].median()
 

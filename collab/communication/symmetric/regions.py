@@ -72,7 +72,7 @@ class SharedWindow:
                 f"{format_bytes(room)} is free: a smaller workspace takes long arrays in pieces"
             )
         own_pages = MPI.Info.Create({"alloc_shared_noncontig": "true"})
-        self._window = MPI.Win.Allocate_shared(nbytes, 1, own_pages, mpi)
+        self._window: Any = MPI.Win.Allocate_shared(nbytes, 1, own_pages, mpi)
         own_pages.Free()
         self._window.Lock_all(MPI.MODE_NOCHECK)  # `Sync` is valid only while it is locked
         self.buffers = [
