@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from collab.cluster.shipping import Ref
 from collab.compression import METHODS
 from collab.compression.compressor import require_count
-from collab.costs import Link, format_bytes, parse_bytes
+from collab.costs import Link, parse_bytes
 from collab.experiments import bucket_timing
 from collab.experiments.arguments import distinct, require_cluster
 from collab.experiments.bars import progress_bar
@@ -40,7 +40,7 @@ def buckets(
     `workload` is as for `convergence`; the default is a deep MLP. `sizes` are bytes, or such as
     "1 MiB", and by default run from about one bucket a tensor to one in all. `methods` are
     reducers. `link=None` measures the machine as it is. Each time is the median of `steps` steps.
-    An interrupt returns the rows that have finished.
+    An interrupt returns what has been timed.
     """
     import pandas as pd
 
@@ -62,24 +62,21 @@ def buckets(
         about, telling = cluster.run(bucket_timing.prepare, workload, specs)[0]
         names = {label: in_words(spec) for label, spec in specs.items()}
         meta["settings"] = about | {"steps": steps, "methods": names}
-        points = list(product(specs, chosen or telling))
-        with progress_bar(len(points) + 1, "buckets", progress) as bar:
-            naive = cluster.run(bucket_timing.naive, link, steps)[0]
-            bar.update()
+        with progress_bar(steps * len(specs), "buckets", progress) as bar:
             try:
-                for label, size in points:
-                    bar.set_postfix_str(f"{label}, {format_bytes(size)}")
-                    row = cluster.run(bucket_timing.measure, label, size, link, steps)[0]
-                    point = {"method": label, "link": str(link or ""), "bucket_bytes": size}
-                    rows.append(point | row | {"naive_seconds": naive})
+                for _, label in product(range(steps), specs):
+                    bar.set_postfix_str(label)
+                    timed = cluster.run(bucket_timing.one_round, label, chosen or telling, link)[0]
+                    rows += [{"method": label, "link": str(link or "")} | row for row in timed]
                     bar.update()
             except KeyboardInterrupt:
                 if not rows:
                     raise
-                note = f"Stopped after {len(rows)} of {len(points)} points."
-                meta |= {"interrupted": True, "notes": [note]}
-                warnings.warn(f"{note} The result holds those.", stacklevel=2)
-    return Result(pd.DataFrame(rows), meta)
+                meta |= {"interrupted": True, "notes": ["Stopped before all steps were timed."]}
+                warnings.warn(f"{meta['notes'][0]} The result holds the others.", stacklevel=2)
+    points = ["method", "link", "bucket_bytes", "buckets"]
+    table = pd.DataFrame(rows).groupby(points, sort=False, as_index=False).median()
+    return Result(table.assign(link_kept_up=table["link_kept_up"] > 0.5), meta)
 
 
 def _reducers(methods: Any) -> dict[str, Any]:

@@ -1,18 +1,14 @@
 """The ranks' side of `buckets`: a backward pass alone, its communication alone, and both."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 from collab.costs import Link
 from collab.experiments import datasets
 from collab.experiments.training_runs import prepared
 from collab.experiments.workloads import Workload
-
-_UNTIMED_STEPS = 2  # the first finds the order of the buckets, and the second allocates for it
-_SMALLEST = 1 << 10
 
 
 def prepare(comm: Any, workload: Any, specs: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
@@ -36,72 +32,75 @@ def prepare(comm: Any, workload: Any, specs: dict[str, Any]) -> tuple[dict[str, 
 
 
 def _deep_mlp() -> Workload:
-    """Many equal layers, so that gradients appear at an even pace."""
+    """Many equal layers, so that gradients appear at an even pace. Each just fits in 128 KiB."""
     from collab.experiments.models import mlp
 
     data, _ = datasets.digits(False)
-    return Workload(lambda: mlp(64, *[256] * 16, 10), data, batch_size=1024, name="a deep MLP")
+    return Workload(lambda: mlp(64, *[180] * 32, 10), data, batch_size=1024, name="a deep MLP")
 
 
 def _telling_sizes(params: list[Any]) -> list[int]:
-    """Powers of two up to a single bucket, without those that hardly change the count."""
+    """Powers of two, from a single bucket down to a typical tensor, that change the count."""
     from collab.training.data_parallel.buckets import assign
 
-    order = range(len(params))[::-1]
-    size = max(1 << sum(param.nbytes for param in params).bit_length(), _SMALLEST)
-    counts: dict[int, int] = {}
-    while size >= _SMALLEST:
+    total, order = sum(param.nbytes for param in params), range(len(params))[::-1]
+    size, counts = 1 << total.bit_length(), dict[int, int]()
+    while True:
         count = len(assign(params, order, (), size))
-        if count >= 1.4 * max(counts.values(), default=0):
+        if count > max(counts.values(), default=0):
             counts[size] = count
+        elif count == 1:  # the smallest that holds everything
+            counts = {size: 1}
         size //= 2
-    return sorted(counts)
+        if 2 * sum(param.nbytes for param in params if param.nbytes > size) >= total:
+            return sorted(counts)
 
 
-def naive(comm: Any, link: Link | None, steps: int) -> float:
-    from collab.training import NaiveDataParallel
+def one_round(comm: Any, label: str, sizes: list[int], link: Link | None) -> list[dict[str, Any]]:
+    """One step at each size, so that a change in the machine's speed falls on all sizes alike."""
+    from collab.training import DataParallel, NaiveDataParallel
 
-    task = prepared["task"]
+    task, rows = prepared["task"], []
     with task.isolated():
-        model = NaiveDataParallel(task.new_model(0), comm)
-        _loss(task, model).backward()
+        naive = NaiveDataParallel(task.new_model(0), comm)
+        _loss(task, naive).backward()
         with comm.link(link, warn=False):
-            return float(
-                np.median([timed(comm, _loss(task, model).backward) for _ in range(steps)])
-            )
-
-
-def measure(comm: Any, label: str, size: int, link: Link | None, steps: int) -> dict[str, Any]:
-    """One row, the same on every rank."""
-    from collab.training import DataParallel
-
-    task, spec = prepared["task"], prepared["specs"][label]
-    with task.isolated():
-        model = DataParallel(task.new_model(0), comm, bucket_bytes=size, reducer=spec)
-        for _ in range(_UNTIMED_STEPS):
+            naive_seconds = timed(comm, _loss(task, naive).backward)
+        model = DataParallel(naive.module, comm, reducer=prepared["specs"][label])
+        for size in sizes:
+            model.bucket_bytes = size
+            _loss(task, model).backward()  # finds the order of the buckets
             sent = comm.bytes_sent
-            _loss(task, model).backward()
+            _send_only(model)  # and this allocates for it
             sent = comm.bytes_sent - sent
-        with comm.link(link, warn=False) as pacer:
-            samples = [three_ways(model, lambda: _loss(task, model)) for _ in range(steps)]
-    backward, communication, both = np.median(samples, axis=0)
-    return {
-        "buckets": len(model.buckets),
-        "seconds": both,
-        "backward_seconds": backward,
-        "communication_seconds": communication,
-        "wire_bytes": sent,
-        "link_kept_up": bool(comm.allreduce(pacer is None or pacer.kept_up, "min")),
-    }
+            with comm.link(link, warn=False) as pacer:
+                backward, communication, both = three_ways(model, partial(_loss, task, model))
+            rows.append(
+                {
+                    "bucket_bytes": size,
+                    "buckets": len(model.buckets),
+                    "seconds": both,
+                    "backward_seconds": backward,
+                    "communication_seconds": communication,
+                    "naive_seconds": naive_seconds,
+                    "wire_bytes": sent,
+                    "link_kept_up": bool(comm.allreduce(pacer is None or pacer.kept_up, "min")),
+                }
+            )
+    return rows
 
 
 def three_ways(model: Any, loss: Callable[[], Any]) -> tuple[float, float, float]:
     """The seconds of a backward pass alone, of its buckets alone, and of the two overlapped."""
     with model.no_sync():
         backward = timed(model.comm, loss().backward)
-    # A backward pass that reaches no parameter sends the gradients that are there already.
-    communication = timed(model.comm, model._averager.anchor.backward)
+    communication = timed(model.comm, partial(_send_only, model))
     return backward, communication, timed(model.comm, loss().backward)
+
+
+def _send_only(model: Any) -> None:
+    """A backward pass that reaches no parameter sends the gradients that are there already."""
+    model._averager.anchor.backward()
 
 
 def timed(comm: Any, work: Callable[[], Any]) -> float:

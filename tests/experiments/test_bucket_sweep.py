@@ -27,8 +27,9 @@ def test_each_size_and_method_gets_a_row(cluster, tmp_path):
 
 def test_the_default_sizes_suit_the_model(cluster):
     table = buckets(cluster, "digits", link=None, steps=1).table
-    assert list(table["buckets"]) == [3, 2, 1]
-    assert list(table["link"]) == [""] * 3
+    assert list(table["buckets"]) == [2, 1]
+    assert list(table["bucket_bytes"]) == [2**14, 2**15]
+    assert list(table["link"]) == [""] * 2
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,10 @@ def nothing_is_lost(comm, reducer, **options):
         owed = comm.allreduce(flat(map(model.residual, model.parameters())), "mean")
         torch.testing.assert_close(owed, behind, atol=1e-6, rtol=0)
         worst = max(worst, behind.abs().max().item())
-    assert model.buckets != first
+        if step == 1:
+            assert model.buckets != first
+            model.bucket_bytes = "1 KiB"
+    assert len(model.buckets) == 1
     return worst, model.error_norms()[0], model.codec_seconds
 
 

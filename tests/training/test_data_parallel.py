@@ -269,6 +269,17 @@ def test_activation_checkpointing(on_ranks, reentrant):
     assert on_ranks(2, run) == [4, 4]
 
 
+@pytest.mark.slow
+def test_under_torch_compile(on_ranks):
+    def run(comm):
+        model, alone = wrap(comm)
+        check_step(comm, torch.compile(model, backend="aot_eager"), alone, 0)
+        inside = DataParallel(torch.compile(model.module, backend="aot_eager"), comm)
+        check_step(comm, inside, alone, 1)
+
+    on_ranks(2, run)
+
+
 def test_the_model_may_make_calls_of_its_own_during_backward(on_ranks):
     def run(comm):
         model, calm = (wrap(comm, reducer="1bit")[0] for _ in range(2))

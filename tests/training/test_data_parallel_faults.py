@@ -193,3 +193,30 @@ def test_the_naive_wrapper_lives_on_too(on_ranks):
         check_step(comm, model, alone, 1)
 
     on_ranks(2, run)
+
+
+SCRIPT = """
+    import torch
+    import collab
+    from collab.training import DataParallel
+
+    comm = collab.world()
+    net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    model = DataParallel(net, comm, bucket_bytes=300)
+    model(torch.full((8,), 1.0 + 2 * comm.rank)).sum().backward()
+    assert torch.allclose(net[0].weight.grad[:, 0], 2 * net[0].bias.grad)
+    print("averaged", flush=True)
+    if {fault} and comm.rank == 1:
+        net[1].weight.register_hook(lambda gradient: 1 / 0)
+    model(torch.ones(8)).sum().backward()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_plain_job_ends_either_way(mpiexec, fault):
+    done = mpiexec(2, SCRIPT.format(fault=fault))
+    assert done.stdout.count("averaged") == 2, done.stderr
+    assert (done.returncode != 0) == fault
+    assert ("ZeroDivisionError" in done.stderr) == fault
+    assert ("the backward pass failed on rank 1" in done.stderr) == fault

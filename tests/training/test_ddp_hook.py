@@ -5,15 +5,18 @@ import os
 import shutil
 import sys
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from data_parallel_support import Tripwire
 from torch.nn.parallel import DistributedDataParallel
-from training_support import flat, same_on_all_ranks, through_a_file
+from training_support import calls_made, flat, same_on_all_ranks, through_a_file
 
 import collab
-from collab.compression import PowerSGD, TopK
+from collab.compression import CompressedAllreduce, OneBit, PowerSGD, TopK
 from collab.training import ddp_hook
 
 #: Saved by four ranks after three steps in format 1, with the next gradients. Never remake it.
@@ -210,21 +213,88 @@ def test_a_fault_passes_through_backward_intact_and_the_wrapper_lives_on(cluster
     assert cluster.run(carries_on) == ["PeerError", "PeerError", None, "PeerError"]
 
 
+def first_bucket_arrives_in_mid_backward(comm):
+    def wait_for_it():
+        deadline = time.monotonic() + 30
+        while not arrived() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        counts.append(arrived())
+
+    def arrived():
+        return sum(event.op == "allgather" for event in comm.log.events)
+
+    def held_back(comm):
+        """It starts only once the backward pass has gone on, so a hook that blocks fails."""
+
+        class HeldBack(CompressedAllreduce):
+            def __call__(self, x):
+                assert not armed or gone_on.wait(30)
+                return super().__call__(x)
+
+        return HeldBack(comm, OneBit())
+
+    armed, gone_on, counts = False, threading.Event(), []
+    model, _ = wrapped(comm, held_back)
+    for step in range(2):
+        backward(model, comm.rank, step)
+    armed = True
+    model.module[1].register_forward_pre_hook(
+        lambda _, inputs: Tripwire.apply(inputs[0], lambda: (gone_on.set(), wait_for_it()))
+    )
+    with calls_made(comm):
+        backward(model, comm.rank, 2)
+    return counts
+
+
+def test_the_hook_overlaps_with_the_backward_pass(cluster):
+    assert cluster.run(first_bucket_arrives_in_mid_backward) == [[1]] * 4
+
+
+def overflows(comm):
+    model, calm = (wrapped(comm, "1bit")[0] for _ in range(2))
+    for step in range(2):
+        assert torch.equal(backward(model, comm.rank, step), backward(calm, comm.rank, step))
+    with model.module[0].weight.register_hook(lambda g: g * torch.inf if comm.rank == 1 else g):
+        assert backward(model, comm.rank, 9).isnan().any()
+    assert torch.equal(backward(model, comm.rank, 2), backward(calm, comm.rank, 2))
+
+
+def test_an_overflow_in_one_bucket_leaves_the_errors_of_all(cluster):
+    cluster.run(overflows)
+
+
+def runs_out_of_data(comm):
+    model, _ = wrapped(comm, "fp32")
+    with model.join():
+        for step in range(2 if comm.rank else 3):
+            mean = backward(model, comm.rank, step)
+    if comm.rank == 0:
+        own = backward(copy.deepcopy(model.module), 0, 2)
+        torch.testing.assert_close(mean, own / comm.size, atol=1e-6, rtol=0)
+
+
+def test_the_hook_serves_a_rank_that_has_joined(cluster):
+    cluster.run(runs_out_of_data)
+
+
 TORCHRUN_SCRIPT = """
     import sys
     import torch
     import torch.distributed as dist
     import collab
-    from collab.training import OneBitAdam, ddp_hook
+    from collab.training import DataParallel, OneBitAdam, ddp_hook
 
     dist.init_process_group("gloo")
     comm = collab.from_torch()
-    for method in ("hook", "optimizer"):
+    for method in ("hook", "buckets", "optimizer"):
         torch.manual_seed(comm.rank)
         model = torch.nn.Linear(64, 1, bias=False)
         if method == "hook":
             model = torch.nn.parallel.DistributedDataParallel(model)
             model.register_comm_hook(*ddp_hook(comm, "1bit"))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        elif method == "buckets":
+            model = DataParallel(model, comm, reducer="1bit")
             optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
         else:
             optimizer = OneBitAdam(model.parameters(), comm, freeze_step=10, lr=0.05)

@@ -24,7 +24,8 @@ def _draw_curve(frame: Frame, rows: pd.DataFrame, name: str, style: dict[str, An
     best = times.idxmin()
     ax.plot(sizes, times, label=literal(f"{name}: best at {format_bytes(sizes[best])}"), **style)
     ax.plot(sizes, apart, color=style["color"], marker=".", **_APART)
-    ax.fill_between(sizes, times, apart, color=style["color"], alpha=0.08, linewidth=0)
+    saved: dict[str, Any] = {"where": apart > times, "interpolate": True, "linewidth": 0}
+    ax.fill_between(sizes, times, apart, color=style["color"], alpha=0.08, **saved)
     ax.plot(sizes[best], times[best], "o", color=style["color"], fillstyle="none", markersize=17)
 
 
@@ -54,7 +55,7 @@ def draw(result: BucketResult, ax: Axes | None, *, footnote: bool) -> Axes:
     keys: list[Artist] = [Line2D([], [], color=GREY, label="the same without overlap", **_APART)]
     runs = [rows for _, rows in table.groupby("source")] if "source" in table else [table]
     for column, label, look in [
-        ("naive_seconds", "naive: an exact allreduce a tensor", _NAIVE),
+        ("naive_seconds", "naive: one allreduce for each tensor", _NAIVE),
         ("backward_seconds", "no communication", _ALONE),
     ]:
         levels = [rows[column].median() for rows in runs if rows[column].notna().any()]
@@ -67,7 +68,7 @@ def draw(result: BucketResult, ax: Axes | None, *, footnote: bool) -> Axes:
     ax.set_xlabel("Bucket size" + " (above the axis: how many buckets)" * counted)
     ax.set_ylabel("Time of backward() (ms)")
     workload, links = provenance.shared_setting(result.meta, "workload"), table["link"].unique()
-    title = f"The backward pass of {workload}" if workload else "The backward pass"
+    title = f"Buckets for {workload}" if workload else "Buckets"
     if any(links):
         title += f", on an emulated link of {links[0]}" if len(links) == 1 else ", emulated links"
     frame.title(title)

@@ -44,10 +44,20 @@ class DataParallel(Replica):
     ) -> None:
         if bucket_bytes is None:
             bucket_bytes = _CPU_BUCKET if getattr(comm, "device", "cpu") == "cpu" else _GPU_BUCKET
-        capacity = bucket_size(bucket_bytes)
+        capacity = _bucket_size(bucket_bytes)
         if divide not in ("before", "after"):
             raise ValueError(f"divide must be 'before' or 'after', not {divide!r}")
         super().__init__(module, _Overlapped(module, comm, capacity, reducer, divide, seed))
+
+    @property
+    def bucket_bytes(self) -> int:
+        """All ranks may set this between steps. Compression errors move into the new buckets."""
+        return self._averager.capacity
+
+    @bucket_bytes.setter
+    def bucket_bytes(self, size: int | str) -> None:
+        self._averager.capacity = _bucket_size(size)
+        self._averager.reorder(self._averager.order, known=False)
 
     @property
     def buckets(self) -> list[list[str]]:
@@ -87,7 +97,7 @@ class DataParallel(Replica):
         averager.reorder(list(state["order"]), state["order_is_known"])
 
 
-def bucket_size(size: int | str) -> int:
+def _bucket_size(size: int | str) -> int:
     try:
         if (parsed := parse_bytes(size)) > 0:
             return parsed
@@ -112,7 +122,7 @@ class _Overlapped(Averager):
     ) -> None:
         check_reducer(comm, spec, seed, "second")
         super().__init__(module, comm, _KIND, (f"buckets of {capacity} B", f"divide {divide}"))
-        self._capacity = capacity
+        self.capacity = capacity
         tables = buckets.sparse_tables(module)
         self._sparse = {n for n, param in enumerate(self.params) if param in tables}
         self._lane = Lane(comm)
@@ -125,7 +135,7 @@ class _Overlapped(Averager):
 
     def layout(self, order: list[int]) -> list[list[int]]:
         trainable = [number for number in order if self.params[number].requires_grad]
-        return buckets.assign(self.params, trainable, self._sparse, self._capacity)
+        return buckets.assign(self.params, trainable, self._sparse, self.capacity)
 
     def reorder(self, order: list[int], known: bool) -> None:
         self.order, self.order_is_known = order, known
