@@ -73,6 +73,8 @@ class InAgreedOrder(AsTheyCome):
     A rank that has none for a parameter sends zeros. One that no rank used keeps `grad = None`.
     """
 
+    _order: Entries
+
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
         self.forget()

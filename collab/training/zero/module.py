@@ -156,7 +156,7 @@ class ShardedModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in self.full_state_dict().items()})
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: Any, prefix: str, _: Any, __: bool, missing: Any, unexpected: Any, ___: Any
     ) -> None:
         own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
