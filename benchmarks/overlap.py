@@ -1,6 +1,6 @@
 """How much communication DataParallel hides, and how it compares with stock DDP.
 
-python benchmarks/overlap.py [--ranks 2] [--rounds 9] [--only overlap|ddp]
+python benchmarks/overlap.py [--ranks 2] [--rounds 5] [--only overlap|ddp]
 
 The ways take turns in every round, so that they all see the same noise.
 """
@@ -132,17 +132,19 @@ def report_ddp(cluster: Any, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["overlap", "ddp"])
     options = parser.parse_args()
     if options.ranks < 2 or options.rounds < 1:
         parser.error("it takes at least two ranks and one round")
     with collab.start(options.ranks) as cluster:
-        print(f"{cluster}\nMedians of {options.rounds} rounds.")
+        print(
+            f"{cluster}\nMedians of {options.rounds} rounds, and of three times that against DDP."
+        )
         if options.only != "ddp":
             report_overlap(cluster, options.rounds)
         if options.only != "overlap":
-            report_ddp(cluster, options.rounds)
+            report_ddp(cluster, 3 * options.rounds)
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ class _Overlapped(Averager):
         return [(p.requires_grad, p.dtype, p.is_cuda, p.stride()) for p in self.params]
 
     def on_gradient(self, number: int) -> None:
-        with self.comm.uninterrupted(), torch.no_grad():
+        with self.comm.uninterrupted():
             now = self._pass or self._begin()
             if number == OUTPUT or number not in self._bucket_of:
                 return
@@ -181,6 +181,7 @@ class _Overlapped(Averager):
         words = f"{len(self._bucket_of)} trainable, layout {zlib.crc32(repr(layout).encode()):x}"
         self._lane.comm.allgather(self._on_device([]), signature=words)
 
+    @torch.no_grad()
     def _send_next(self, now: _Pass, run: Any) -> None:
         bucket, members = self._buckets[now.sent], self._layout[now.sent]
         now.lacking += [number for number in members if self.params[number].grad is None]
@@ -198,7 +199,7 @@ class _Overlapped(Averager):
 
     def _finish(self, now: _Pass) -> None:
         news: list[list[int]] = []
-        with self.comm.uninterrupted(), torch.no_grad():
+        with self.comm.uninterrupted():
             try:
                 with self.comm.log.span(WAITING):
                     while now.sent < len(self._buckets):  # held up by an unused parameter
