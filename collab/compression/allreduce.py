@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from collab.communication.arrays import Operand
 from collab.communication.dtypes import Array
 from collab.compression.compressor import describe, require_compressor
 from collab.compression.compressors import BFloat16, Float16
@@ -12,7 +11,6 @@ from collab.compression.exchanges import Allgather, PlainOneBit, TwoStage
 from collab.compression.half import FusedHalf
 from collab.compression.onebit.fused import FusedOneBit
 from collab.compression.onebit.plain import OneBit
-from collab.compression.onebit.stage import AdamStep
 from collab.compression.reducer import FeedbackReducer
 from collab.compression.scheme import Job, Scheme
 
@@ -85,22 +83,3 @@ class CompressedAllreduce(FeedbackReducer):
         if only_rounds and self._fused and job.xp is np:
             return FusedHalf(job, compressor)
         return _SCHEMES[self.scheme](job, compressor, self.error_feedback == "ef21")
-
-
-def fuses_adam(reducer: Any) -> bool:
-    """Whether `adam_step` can use this reducer."""
-    return type(reducer) is CompressedAllreduce and reducer._fused and reducer._is_two_stage(OneBit)
-
-
-def adam_step(
-    reducer: CompressedAllreduce, tensors: np.ndarray, exp_avg: Any, denominator: Any
-) -> bool:
-    """One call of `reducer` with the arithmetic of `AdamStep` inside its kernels.
-
-    Returns False on every rank, having changed nothing, if any rank's momentum was not finite.
-    """
-    momentum = Operand(exp_avg, writable=True)
-    step = AdamStep(tensors, momentum.array, Operand(denominator).array)
-    reducer._reduce(momentum, lambda scheme, _, signature: scheme.run_adam(step, signature))
-    momentum.store(momentum.array)
-    return reducer.last_call_finite

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.compression.momentum import Momentum
 from collab.compression.onebit.stage import aligned_zeros
 from collab.training.settings import masks_of
 
@@ -43,6 +44,7 @@ class Run(Buffers):
         vars(self).update(buffers)
         self.members, self.group = members, members[0].group
         self.params = [member.param for member in members]
+        self.sizes = [param.numel() for param in self.params]
         self.states = [member.state for member in members]
         #: What an update is added to: the parameter, or a float32 copy of a 16-bit one.
         self.weights = [member.state.get("master", member.param) for member in members]
@@ -135,6 +137,7 @@ class Block(Buffers):
 
     def __init__(self, members: list[Member], saved: Sequence[str], unsaved: Sequence[str]) -> None:
         self.members = members
+        self.momentum: Momentum | None = None  # from the first fused step on
         self.params = [member.param for member in members]
         self.size = sum(param.numel() for param in self.params)
         self.device = self.params[0].device if members else torch.device("cpu")

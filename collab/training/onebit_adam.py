@@ -31,7 +31,7 @@ class OneBitAdam(CompressedOptimizer):
 
     def _compressed_step(self, block: Block) -> bool:
         if fused_step.suits(block, self.reducer):  # what follows, in three passes over memory
-            return fused_step.take(block, self.reducer, in_work=not self._leaves_gradients)
+            return fused_step.take(block, self.reducer, not self._leaves_gradients, self._watched)
         for run in block.runs:
             run.work.lerp_(run.exp_avg, run.beta(0))  # the gradient becomes this rank's momentum
         if not self._channel.compress(block.work):

@@ -15,6 +15,7 @@ from collab.training import checkpoint, owners, settings, variance
 from collab.training.blocks import Block, Member, Run, gradient_of, is_trainable, is_usable
 from collab.training.channel import Channel
 from collab.training.replicas import make_equal
+from collab.training.watched import WatchedOptimizer
 
 _NO_GRADIENT, _GRADIENT, _NON_FINITE = range(3)
 
@@ -30,7 +31,7 @@ class Progress:
     schedule: dict[str, int] = field(default_factory=dict)  # a method's own counters
 
 
-class CompressedOptimizer(torch.optim.Optimizer):
+class CompressedOptimizer(WatchedOptimizer):
     """Takes each rank's own gradients, and does all the communication itself.
 
     A step communicates first and changes state afterwards, so one that fails or meets a
@@ -160,11 +161,13 @@ class CompressedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, which loads with `weights_only=True`."""
-        return checkpoint.save(self, super().state_dict())
+        with self._only_copying():
+            return checkpoint.save(self, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All ranks call this. The run goes on bit for bit if each loads what it saved."""
-        checkpoint.load(self, state_dict)
+        with self._only_copying():
+            checkpoint.load(self, state_dict)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"{type(self).__name__} belongs to its rank: copy its state_dict() instead")
@@ -230,7 +233,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
         # A tensor that has only had zeros for gradients waits for a real one, out of the noise.
         idle = [m.param for m in self._main.members if not m.state["exp_avg_sq"].any()]
         for param in idle:
-            del self.state[param]
+            del self._state[param]
         if idle:
             self._lay_out()
             for run in self._main.runs:
@@ -254,7 +257,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
     def _members(self) -> Iterator[Member]:
         for group in self.param_groups:
             for place, param in enumerate(group["params"]):
-                yield Member(param, group, place, self.state.get(param, {}))
+                yield Member(param, group, place, self._state.get(param, {}))
 
     def _lay_out(self) -> None:
         members = list(self._members())
@@ -287,7 +290,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"the parameters must be on one device, not on {sorted(devices)}")
         for member in joining:
             exact = late or bool(member.group.get("non_freeze"))
-            self.state[member.param] = {"joined": self.steps, "exact": exact}
+            self._state[member.param] = {"joined": self.steps, "exact": exact}
         if count := late and sum(not member.group.get("non_freeze") for member in joining):
             self._report(
                 f"{count} more tensor(s) got a first gradient after the warm-up. There is no "

@@ -129,6 +129,46 @@ def test_it_reads_gradients_in_place_tells_autograd_and_skips_cleanly(run):
     run(in_place)
 
 
+def watched_or_not(comm):
+    for onebit in (OneBit(), OneBit(block=48)):
+        models = [new_params(comm, AWKWARD) for _ in range(2)]
+        runs = [(new_optimizer("OneBitAdam", p, comm, reducer=onebit), p) for p in models]
+        (watched, _), (unwatched, _) = runs
+        for each in runs:
+            train(*each, 6)
+        assert watched.state
+        for step in range(7, 16):
+            for optimizer, params in runs:
+                train(optimizer, params, optimizer.steps + 1)
+                params[2].grad.fill_(torch.nan)
+                optimizer.step()
+                if step == 10:  # a new layout
+                    optimizer.add_param_group({"params": new_params(comm, [(5,)])})
+                params[6].requires_grad_(step != 12)
+                if step == 12:  # a step that is not all the kernels'
+                    optimizer.zero_grad()
+                    optimizer.step()
+            if step % 3 == 0:
+                assert_identical(snapshot(*runs[0]), snapshot(*runs[1]))
+        stale = unwatched._main.exp_avg.clone()
+        for each in runs:
+            train(*each, 17)
+        assert torch.equal(unwatched._main.exp_avg, stale)  # so far it has stayed packed
+        held = [optimizer.state[params[6]]["exp_avg"] for optimizer, params in runs]
+        for step in (18, 19):
+            assert torch.equal(*held)
+            before = held[1].mul_(2).clone()
+            held[0].mul_(2)
+            for each in runs:
+                train(*each, step)
+            assert not torch.equal(held[1], before)
+        assert torch.equal(flat(models[0]), flat(models[1]))
+
+
+def test_the_momentum_stays_packed_until_someone_looks_and_that_changes_no_bit(run):
+    run(watched_or_not)
+
+
 def swaps_checkpoints(comm):
     for fused in (True, False):
         models = [new_params(comm, AWKWARD) for _ in range(2)]

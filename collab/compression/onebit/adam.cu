@@ -36,11 +36,24 @@ __device__ inline float moved(float weight, float momentum, float denominator, c
     return __fadd_rn(__fmul_rn(weight, (float)t.shrink), move);
 }
 
+__device__ inline Four<float> unpacked(const u8* row, i64 place, float scale) {
+    unsigned signs = read_signs(row, place);
+    Four<float> values;
+#pragma unroll
+    for (int i = 0; i < 4; i++) values.at[i] = signs & 8 >> i ? scale : -scale;
+    return values;
+}
+
 struct Momentum {
     Tensors tensors;
     const float* exp_avg;
-    __device__ Four<float> operator()(i64 at, i64, int count) const {
-        Four<float> values = load(exp_avg + at, count);
+    const u8* row;  // this chunk's part of the last step's message, or null to read exp_avg
+    float first_scale;
+    Settings s;
+    __device__ Four<float> operator()(i64 at, i64 block, int count) const {
+        Four<float> values;
+        if (row) values = unpacked(row, at - blockIdx.y * s.length, block ? read_scale(row, block, s) : first_scale);
+        else values = load(exp_avg + at, count);
         const Tensor t = *tensors.holding(at);
         if (at + count <= t.stop) {
             Four<float> gradient = load(t.gradient + (at - t.start), count);
@@ -59,15 +72,18 @@ struct Momentum {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-onebit_encode_momentum(const Tensor* tensors, int tensor_count, const float* exp_avg, const float* old,
-                       const float* old_scales, float* fresh, float* scales, u8* message, Scratch* scratch,
-                       Settings s) {
-    compress(Momentum{{tensors, tensor_count}, exp_avg}, old, old_scales, fresh, scales, message, scratch, s);
+onebit_encode_momentum(const Tensor* tensors, int tensor_count, const float* exp_avg, const u8* packed, int is_packed,
+                       const float* old, const float* old_scales, float* fresh, float* scales, u8* message,
+                       Scratch* scratch, Settings s) {
+    const u8* row = is_packed ? packed + blockIdx.y * row_bytes(s) : nullptr;
+    Momentum momentum = {{tensors, tensor_count}, exp_avg, row, row ? read_scale(row, 0, s) : 0.0f, s};
+    compress(momentum, old, old_scales, fresh, scales, message, scratch, s);
 }
 
 // After a non-finite value on any rank it leaves the momentum and the weights as they are.
 extern "C" __global__ void __launch_bounds__(THREADS)
-onebit_update(const u8* gathered, const Tensor* first_tensor, int tensor_count, float* exp_avg, const float* denominator,
+onebit_update(const u8* gathered, const Tensor* first_tensor, int tensor_count,
+              float* exp_avg, const float* denominator, int unpack,
               const float* worker_old, const float* worker_old_scales, float* worker_fresh, float* worker_scales,
               const float* server_old, const float* server_old_scales, float* server_fresh, float* server_scales,
               i64 served, Scratch* scratch, Settings s) {
@@ -82,10 +98,7 @@ onebit_update(const u8* gathered, const Tensor* first_tensor, int tensor_count, 
         if (s.blocks > 1) scale = read_scale(row, block_of(place, s), s);
         i64 at = chunk + place;
         int count = clamp(real - place, 4);
-        unsigned signs = read_signs(row, place);
-        Four<float> momentum, roots = load(denominator + at, count);
-#pragma unroll
-        for (int i = 0; i < 4; i++) momentum.at[i] = signs & 8 >> i ? scale : -scale;
+        Four<float> momentum = unpacked(row, place, scale), roots = load(denominator + at, count);
         const Tensor t = *tensors.holding(at);
         if (at + count > t.stop) {  // these four lie in several tensors
 #pragma unroll
@@ -102,6 +115,6 @@ onebit_update(const u8* gathered, const Tensor* first_tensor, int tensor_count, 
             for (int i = 0; i < 4; i++) weights.at[i] = moved(weights.at[i], momentum.at[i], roots.at[i], t);
             store(t.weights + (at - t.start), weights, count);
         }
-        store(exp_avg + at, momentum, count);
+        if (unpack) store(exp_avg + at, momentum, count);
     }
 }

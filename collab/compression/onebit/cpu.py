@@ -162,8 +162,8 @@ def _adam_kernels() -> Any:
     from collab.compression.onebit import cpu_adam
 
     tensors = np.zeros(0, TENSOR)
-    compile_once(cpu_adam.encode, 0, 0, tensors, _VALUES, *_STATE)
-    compile_once(cpu_adam.update, 0, 0, tensors, _VALUES, _VALUES, _MESSAGE, _SETTINGS)
+    compile_once(cpu_adam.encode, 0, 0, tensors, _VALUES, _MESSAGE, *_STATE)
+    compile_once(cpu_adam.update, 0, 0, tensors, _VALUES, _VALUES, True, _MESSAGE, _SETTINGS)
     _compile_server()
     return cpu_adam
 
@@ -184,7 +184,8 @@ class CpuKernels:
         self._worker.compress(encode, message, as_numba(x))
 
     def encode_momentum(self, step: AdamStep, message: np.ndarray) -> None:
-        self._worker.compress(_adam_kernels().encode, message, step.tensors, step.exp_avg)
+        inputs = (step.tensors, step.exp_avg, step.packed)
+        self._worker.compress(_adam_kernels().encode, message, *inputs)
 
     def serve(self, received: np.ndarray, reply: np.ndarray) -> None:
         self._server.compress(serve, reply.reshape(1, -1), received)
@@ -197,7 +198,8 @@ class CpuKernels:
 
     def update(self, gathered: np.ndarray, step: AdamStep) -> None:
         if self._accept(gathered):
-            self._worker.run(_adam_kernels().update, *step, gathered)
+            state = (step.tensors, step.exp_avg, step.denominator, step.unpack)
+            self._worker.run(_adam_kernels().update, *state, gathered)
 
     def squared_error(self, stage: Stage) -> float:
         _compile_server()

@@ -23,22 +23,26 @@ def _holding(tensors: Any, at: int) -> int:
 
 @helper
 def _momentum(at: int, count: int, inputs: tuple) -> Any:
-    exp_avg, gradient, kept, taken = inputs
-    simd.prefetch(exp_avg, at)
+    exp_avg, packed, bit, scale, gradient, kept, taken = inputs
+    if packed.size:
+        earlier = simd.read_signs(packed, bit + at, scale * kept)
+    else:
+        simd.prefetch(exp_avg, at)
+        earlier = simd.times(simd.load(exp_avg, at, count), kept)
     simd.prefetch(gradient, at)
-    earlier = simd.times(simd.load(exp_avg, at, count), kept)
     return simd.add(earlier, simd.times(simd.load(gradient, at, count), taken))
 
 
 @helper
 def _updated(nothing: int, at: int, count: int, stream: bool, arguments: tuple) -> int:
-    exp_avg, denominator, moves, weights, shrink, rate, gathered, bit, scale = arguments
-    momentum = simd.read_signs(gathered, bit + at, scale)
-    simd.store(exp_avg, at, count, momentum, stream)
+    exp_avg, denominator, unpack, moves, weights, shrink, rate, gathered, bit, scale = arguments
+    if unpack:
+        simd.store(exp_avg, at, count, simd.read_signs(gathered, bit + at, scale), stream)
     if moves:
         simd.prefetch(denominator, at)
         simd.prefetch(weights, at)
-        move = simd.divide(simd.times(momentum, rate), simd.load(denominator, at, count))
+        move = simd.read_signs(gathered, bit + at, scale * rate)
+        move = simd.divide(move, simd.load(denominator, at, count))
         shrunk = simd.times(simd.load(weights, at, count), shrink)
         simd.store(weights, at, count, simd.add(shrunk, move), False)
     return nothing
@@ -49,16 +53,18 @@ _compress, _update = tiles.compressing(_momentum), walk(_updated)
 
 @kernel
 def encode(
-    first: int, last: int, tensors: Any, exp_avg: Any, old: Any, old_scales: Any, new: Any,
-    sums: Any, message: Any, settings: Settings,
+    first: int, last: int, tensors: Any, exp_avg: Any, packed: Any, old: Any, old_scales: Any,
+    new: Any, sums: Any, message: Any, settings: Settings,
 ) -> None:  # fmt: skip
     for tile in range(first, last):
         row, block, at, stop = tiles.locate(tile, settings)
         bit, total = tiles.first_bit(row, settings), simd.no_sums()
+        scale = tiles.scale_in(packed, row, block, settings) if packed.size else np.float32(0)
         while at < stop:
             tensor = tensors[_holding(tensors, at)]
             gradient = tensor.gradient - 4 * tensor.start  # to be indexed like the flat vector
-            inputs = (exp_avg, gradient, np.float32(tensor.beta), np.float32(1 - tensor.beta))
+            shares = (np.float32(tensor.beta), np.float32(1 - tensor.beta))
+            inputs = (exp_avg, packed, bit, scale, gradient, *shares)
             arguments = (inputs, old, old_scales[row, block], new, message, bit, settings[5])
             total = _compress(total, new, at, min(stop, tensor.stop), arguments)
             at = tensor.stop
@@ -68,8 +74,8 @@ def encode(
 
 @kernel
 def update(
-    first: int, last: int, tensors: Any, exp_avg: Any, denominator: Any, gathered: Any,
-    settings: Settings,
+    first: int, last: int, tensors: Any, exp_avg: Any, denominator: Any, unpack: bool,
+    gathered: Any, settings: Settings,
 ) -> None:  # fmt: skip
     for tile in range(first, last):
         row, block, at, stop = tiles.locate(tile, settings)
@@ -79,7 +85,7 @@ def update(
             tensor = tensors[_holding(tensors, at)]
             weights = (tensor.weights != 0, tensor.weights - 4 * tensor.start)
             factors = (np.float32(tensor.shrink), np.float32(-tensor.step_size))
-            arguments = (exp_avg, denominator, *weights, *factors, *signs, scale)
+            arguments = (exp_avg, denominator, unpack, *weights, *factors, *signs, scale)
             _update(0, exp_avg, at, min(stop, tensor.stop), arguments)
             at = tensor.stop
     simd.finish_streaming()

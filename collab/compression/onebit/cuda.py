@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from collab.communication.dtypes import Array
-from collab.compression.onebit.stage import AdamStep, Stage
+from collab.compression.onebit.stage import TENSOR, AdamStep, Stage
 
 _THREADS = 256
 # Fixed, and not fitted to the device, so that sums are added in one order on every GPU.
@@ -38,6 +38,10 @@ def _kernel(name: str) -> Any:
     return _module(file).get_function(f"onebit_{name}")
 
 
+def _table(step: AdamStep) -> tuple[Array, np.int32]:
+    return step.tensors, np.int32(step.tensors.size // TENSOR.itemsize)
+
+
 class _Launch:
     """What every launch for one stage needs, worked out once."""
 
@@ -64,15 +68,15 @@ class CudaKernels:
     def prepare(self, dtype: np.dtype) -> None:
         _kernel("encode")
 
-    def prepare_adam(self, step: AdamStep) -> tuple[Any, ...]:
-        """The step as the kernels take it, with its table on the device."""
+    def prepare_adam(self, step: AdamStep) -> AdamStep:
+        """The step with its table on the device, as bytes."""
         _kernel("encode")
         _kernel("update")
-        table = cupy.asarray(step.tensors.view(np.uint8))
-        return table, np.int32(step.tensors.size), step.exp_avg, step.denominator
+        return step._replace(tensors=cupy.asarray(step.tensors.view(np.uint8)))
 
-    def encode_momentum(self, step: tuple[Any, ...], message: Array) -> None:
-        self._compress(self._worker, message, "encode_momentum", *step[:3])
+    def encode_momentum(self, step: AdamStep, message: Array) -> None:
+        momentum = (step.exp_avg, step.packed, np.int32(step.packed.size > 0))
+        self._compress(self._worker, message, "encode_momentum", *_table(step), *momentum)
 
     def encode(self, x: Array, message: Array) -> None:
         self._compress(self._worker, message, "encode", x, _DTYPES[x.dtype])
@@ -83,8 +87,9 @@ class CudaKernels:
     def decode(self, gathered: Array, out: Array) -> None:
         self._finish("decode", gathered, out, _DTYPES[out.dtype])
 
-    def update(self, gathered: Array, step: tuple[Any, ...]) -> None:
-        self._finish("update", gathered, *step)
+    def update(self, gathered: Array, step: AdamStep) -> None:
+        state = (step.exp_avg, step.denominator, np.int32(step.unpack))
+        self._finish("update", gathered, *_table(step), *state)
 
     @property
     def finite(self) -> bool:

@@ -63,22 +63,30 @@ class FusedOneBit(Scheme):
 
         self._exchange(partial(kernels.encode_momentum, ready), update, signature)
 
+    def last_mean(self) -> Array:
+        """A copy of the message that the last call ended with."""
+        assert self._messages is not None
+        return self._messages[-1].copy()
+
     def _exchange(self, encode: Callable, decode: Callable, signature: tuple) -> None:
         job, comm = self.job, self.job.comm
         # An abandoned collective may yet write to its buffers, so they are kept only on success.
         messages, self._messages = self._messages or _new_messages(self._worker), None
         sent, received, reply, gathered = messages
-        alone = comm.size == 1 and not comm.log.ops  # the collectives would only copy
-        with job.phase("encode"):
-            encode(received if alone else sent)
-        if not alone:
+        if comm.size == 1 and not comm.log.ops:  # the collectives would only copy
+            with job.phase("encode"):
+                encode(sent)
+                self._kernels.serve(sent, gathered)
+                decode(gathered)
+        else:
+            with job.phase("encode"):
+                encode(sent)
             comm.alltoall(sent, out=received, signature=signature)
-        with job.phase("server"):
-            self._kernels.serve(received, gathered if alone else reply)
-        if not alone:
+            with job.phase("server"):
+                self._kernels.serve(received, reply)
             comm.allgather(reply, out=gathered)
-        with job.phase("decode"):
-            decode(gathered)
+            with job.phase("decode"):
+                decode(gathered)
         self._messages, self._keep_old = messages, False
 
     def _swap(self) -> None:
@@ -120,7 +128,8 @@ def warm_up(dtype: np.dtype, on_device: bool, adam: bool) -> None:
     kernels.prepare(np.dtype(np.float32) if dtype == np.float64 else dtype)
     kernels.squared_error(stage)
     if adam:
-        kernels.prepare_adam(AdamStep(np.zeros(0, TENSOR), stage.old.values, stage.new.values))
+        values, nothing = stage.old.values, xp.zeros((0, 0), np.uint8)
+        kernels.prepare_adam(AdamStep(np.zeros(0, TENSOR), values, values, nothing, True))
 
 
 def _load_kernels(worker: Stage, server: Stage) -> Any:

@@ -26,11 +26,16 @@ class AdamStep(NamedTuple):
 
     exp_avg = compressed mean of (beta * exp_avg + (1 - beta) * gradient)
     weights = shrink * weights - step_size * exp_avg / denominator
+
+    That mean is only signs and scales. If `packed` has rows, it is the last step's message, and is
+    read in place of `exp_avg`. Unless `unpack` is set, `exp_avg` is not written either.
     """
 
     tensors: np.ndarray
     exp_avg: Array
     denominator: Array
+    packed: Array
+    unpack: bool
 
 
 def aligned_zeros(count: int) -> np.ndarray:

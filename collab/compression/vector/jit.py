@@ -27,7 +27,10 @@ def helper(function: Callable) -> Any:
 
 
 def kernel(function: Callable) -> Any:
-    """Compile on demand, release the GIL, and keep the machine code on disk."""
+    """Compile on demand, release the GIL, and keep the machine code on disk.
+
+    Numba notices a change in the kernel's own file only: after editing a helper, touch that file.
+    """
     # Numba caches beside the source or, failing that, in the home directory.
     with suppress(RuntimeError):
         return numba.njit(function, cache=True, **_OPTIONS)
