@@ -1,6 +1,6 @@
 """Start-up against stock ipyparallel, the CPU of idle engines, and the clean-up after a kill.
 
-python benchmarks/cluster.py [--ranks 4]
+python benchmarks/cluster.py [--ranks 4] [--only start_up]
 """
 
 import argparse
@@ -99,5 +99,9 @@ def is_alive(process: psutil.Process) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
-    for part in (idle, start_up, clean_up):
-        part(parser.parse_args().ranks)
+    parts = {part.__name__: part for part in (idle, start_up, clean_up)}
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args()
+    os.environ.pop("COLLAB_PROFILE", None)  # this is about one host
+    for name in [arguments.only] if arguments.only else parts:
+        parts[name](arguments.ranks)

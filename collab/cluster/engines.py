@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from collab.cluster.client import Client
 
 T = TypeVar("T")
+# The list that ends a Python crash report, and the C stack that UCX prints.
+_NOISE = re.compile(r"Extension modules:|==== backtrace|={20,}$| ?\d+ +(0x\w+ |/\S+\()")
 
 
 class Engines(ABC):
@@ -151,6 +153,6 @@ def without_library_frames(output: str) -> str:
     def helps(line: str) -> bool:
         if frame := re.match(r'  File "(.*)", line', line):
             return places.is_users(frame[1])
-        return bool(line.strip()) and not line.startswith("Extension modules:")
+        return bool(line.strip()) and not _NOISE.match(line)
 
     return "\n".join(filter(helps, output.splitlines()))

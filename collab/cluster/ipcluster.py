@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.paths import get_ipython_dir
 
-from collab.cluster.jobs import JobFolder, read_json, tail
+from collab.cluster.jobs import JobFolder, read_json, read_log
 from collab.cluster.processes import PYTHON, Supervised
 
 # Clusters with such an id belong to the notebook that started them.
@@ -104,4 +104,4 @@ class OwnIpcluster(Supervised):
         )
 
     def output(self) -> str:
-        return tail(self.folder / "ipcluster.log")
+        return read_log(self.folder / "ipcluster.log")

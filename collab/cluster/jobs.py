@@ -74,13 +74,20 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
-def tail(path: Path, size: int = 6000) -> str:
+def read_log(log: Path, start: int = 0) -> str:
+    """From byte `start`, and at most the last megabyte."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+        with log.open("rb") as file:
+            file.seek(max(start, file.seek(0, os.SEEK_END) - (1 << 20)))
             return file.read().decode(errors="replace")
     except OSError:
         return ""
+
+
+def excerpt(text: str) -> str:
+    """Both ends of a long log, since the first rank to fail is the cause and the others follow."""
+    lines = [line[:500] for line in text.splitlines()]
+    return "\n".join(lines if len(lines) <= 70 else [*lines[:40], "...", *lines[-30:]])
 
 
 def write_atomically(path: Path, content: bytes) -> None:

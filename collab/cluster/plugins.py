@@ -18,7 +18,7 @@ from tornado.ioloop import PeriodicCallback
 from traitlets import Unicode
 
 from collab.cluster import slurm
-from collab.cluster.jobs import JobFolder, tail, write_atomically
+from collab.cluster.jobs import JobFolder, excerpt, read_log, write_atomically
 from collab.cluster.nodes import Nodes
 from collab.cluster.processes import import_path
 from collab.errors import ClusterError
@@ -121,7 +121,7 @@ class _Engines(ipp.EngineLauncher):
 
     def get_output(self, remove: bool = False) -> str:
         """The log outlives a failure, for a notebook to quote."""
-        return tail(Path(self.output_file))
+        return excerpt(read_log(Path(self.output_file)))
 
     def _remove_files(self, with_log: bool) -> None:
         if self.folder:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from collab.cluster.jobs import read_json, tail
+from collab.cluster.jobs import read_json, read_log
 from collab.cluster.launcher import OPEN_MPI, Launcher
 
 _CONTROLLER_FLAGS = (
@@ -99,7 +99,7 @@ class Processes(Supervised):
         return read_connection(self.folder, "client")
 
     def output(self) -> str:
-        return tail(self.folder / "engines.log")
+        return read_log(self.folder / "engines.log")[-6000:]
 
 
 def import_path() -> dict[str, str]:

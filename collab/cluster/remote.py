@@ -1,5 +1,6 @@
 """The engines of an `ipcluster`: one that the notebook starts, or one that it only connects to."""
 
+import contextlib
 import ipaddress
 import time
 import warnings
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from collab.cluster import slurm
 from collab.cluster.engines import Engines, without_library_frames
 from collab.cluster.ipcluster import EngineSet, Ipcluster, OwnIpcluster
-from collab.cluster.jobs import NOT_STARTED, JobFolder, read_json, tail
+from collab.cluster.jobs import NOT_STARTED, JobFolder, excerpt, read_json, read_log
 from collab.cluster.outputs import Status
 from collab.cluster.roll import Roll, refuse_strangers
 from collab.costs.units import name_ranks
@@ -32,6 +33,7 @@ class RemoteEngines(Engines):
         self._set: EngineSet | None = None
         self._watch: slurm.Watch | None = None
         self._roll: Roll | None = None
+        self._log_start = 0
         self._status, self._look_at = Status(), 0.0
         try:
             self._connect()
@@ -63,7 +65,9 @@ class RemoteEngines(Engines):
                     "starts one, and so does collab.start(n, profile=...)"
                 )
             time.sleep(0.1)
-        self._deadline = time.monotonic() + max(self._timeout, _PATIENCE)
+        self._deadline = time.monotonic() + (
+            max(self._timeout, _PATIENCE) if self._own else _PATIENCE
+        )
         self._await("the controller", files.connection_file.exists)
         if not (connection := read_json(files.connection_file)):
             time.sleep(0.5)  # it may be half written
@@ -97,13 +101,14 @@ class RemoteEngines(Engines):
         self._roll = roll = Roll(self.client)
         self._deadline = time.monotonic() + self._timeout
         try:
-            ids = self._await("the engines", lambda: roll.complete(self._set and self._set.n))
+            ids = self._await("the engines", lambda: roll.complete(self._expected))
             self._roll = None
             self._deadline = time.monotonic() + self._timeout
             self._enrol(ids)
         finally:
             self._status.clear()
         self._death = None
+        self._skip_log()
 
     def _verify(self, found: list[dict[str, Any]]) -> None:
         if len(found) > 1:
@@ -120,6 +125,10 @@ class RemoteEngines(Engines):
         plan = self._folder and read_json(self._folder.path / "plan.json")
         if plan and plan["nodes"]["gpus_per_node"] and (why := self.ranks[0]["why_no_gpu"]):
             warnings.warn(f"the profile has GPUs, but the ranks use the CPU: {why}", stacklevel=1)
+
+    @property
+    def _expected(self) -> int | None:
+        return self._set.n if self._set else None
 
     @property
     def _folder(self) -> JobFolder | None:
@@ -163,7 +172,7 @@ class RemoteEngines(Engines):
                 raise self._failure(f"{state}\n{self._log()}")
             if state.waiting:
                 self._deadline = time.monotonic() + self._timeout
-            self._status.show(f"{state}. Waiting for {self._set and self._set.n} engines.")
+            self._status.show(f"{state}. Waiting for {self._expected} engines.")
         if time.monotonic() > self._deadline:
             raise self._failure(f"Timed out waiting for {what}. {self._absent()}\n{self._log()}")
 
@@ -171,17 +180,21 @@ class RemoteEngines(Engines):
         if self._roll is None:
             return ""
         reports = self._folder.reports() if self._folder else None
-        missing = self._roll.missing(
-            self._set and self._set.n, reports, self._connection["location"]
-        )
+        missing = self._roll.missing(self._expected, reports, self._connection["location"])
         return f"{missing}\nPass a longer timeout= if the nodes are only slow."
 
     def _failure(self, what: str) -> ClusterError:
         return ClusterError(f"the cluster of profile {self.files.name} is not up. {what.strip()}")
 
     def _log(self) -> str:
-        log = tail(self._set.log) if self._set and self._set.log else ""
-        return log or (self._own.output() if self._own else "")
+        log = read_log(self._set.log, self._log_start) if self._set and self._set.log else ""
+        return excerpt(without_library_frames(log or (self._own.output() if self._own else "")))
+
+    def _skip_log(self) -> None:
+        """What has been written so far does not explain the next failure."""
+        if self._set and self._set.log:
+            with contextlib.suppress(OSError):
+                self._log_start = self._set.log.stat().st_size
 
     def _ending(self) -> str | None:
         """Why the cluster as a whole has ended, if it has."""
@@ -214,10 +227,12 @@ class RemoteEngines(Engines):
             hosts = ", ".join(dict.fromkeys(self.ranks[rank]["host"] for rank in sorted(lost)))
             ending = f"The controller has lost {name_ranks(lost)} on {hosts}."
         job = self._set and self._set.job and f"{slurm.state(self._set.job)}."
+        if job and self._can_renew():
+            job += " It keeps its nodes for a restart."
         lines = [
             f"the engines are gone: one died or cannot be reached, or they were stopped. {ending}",
             job or "",
-            without_library_frames(self._log()),
+            self._log(),
         ]
         return "\n\n".join(filter(None, lines))
 
@@ -251,6 +266,7 @@ class RemoteEngines(Engines):
         generation, deadline = self._state()["generation"], time.monotonic() + _PATIENCE
         self.client.dismiss_engines()  # or the controller would count on them for some time yet
         self._hub, self._hub_asked = self.client.ask_hub(), time.monotonic()
+        self._skip_log()
         self._folder.ask_for_restart()
         while self._state()["generation"] == generation:
             if time.monotonic() > deadline:

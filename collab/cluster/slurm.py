@@ -12,6 +12,10 @@ from collab.cluster.nodes import Nodes
 from collab.errors import ClusterError
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
+_ENDED = (
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT", "GONE"),
+)
 # What says where Slurm is. Its other variables describe a job that the notebook itself runs in.
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
@@ -28,7 +32,7 @@ class State(NamedTuple):
 
     @property
     def ended(self) -> bool:
-        return not self.waiting and self.name not in ("RUNNING", "UNKNOWN")
+        return self.name in _ENDED
 
     def __str__(self) -> str:
         text = f"Slurm job {self.job}: {self.name}"

@@ -7,8 +7,7 @@ import platform
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any

@@ -12,6 +12,8 @@ import pytest
 from hosts import Hosts, eventually, why_not
 from kernel import Kernel
 
+from collab.cluster.launcher import find_library
+
 pytestmark = [pytest.mark.slow, pytest.mark.nodes, pytest.mark.timeout(240)]
 IPCLUSTER = (sys.executable, "-m", "ipyparallel.cluster")
 # Both hosts have one kernel, which UCX would take for a reason to use shared memory.
@@ -28,6 +30,8 @@ def total(comm):
     return x.item()
 cluster.run(total)
 """
+LESSON = Path(__file__).parents[2] / "notebooks/01-ranks-and-collectives.ipynb"
+RUN_LESSON = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.argv[1], 4))"
 AWKWARD = 'it\'s $(a) `b` "c" %j; d'
 
 
@@ -47,6 +51,8 @@ def slurm(hosts):
     if reason := why_not("slurmctld", "slurmd", "sbatch"):
         pytest.skip(reason)
     hosts.start_slurm()
+    if find_library().vendor == "Open MPI" and "pmix" not in hosts.run("srun", "--mpi=list").stdout:
+        pytest.skip("Open MPI needs a Slurm with PMIx (Debian's libpmix-dev)")
 
 
 @pytest.fixture
@@ -121,7 +127,7 @@ def test_plain_ipcluster_under_slurm_is_private_and_outlives_its_notebooks(hosts
         asked = hosts.run("squeue", "--noheader", "--format=%P|%a|%l|%D|%b").stdout
         assert re.fullmatch(r"gpu\|a course\|20:00\|2\|(gres[:/])?gpu:2\n", asked)
 
-        cell = notebook.run("cluster = collab.connect(profile='gpus')")
+        cell = notebook.run("cluster = collab.connect(profile='gpus', timeout=70)")
         assert not cell.error, cell.error
         assert "the profile has GPUs, but the ranks use the CPU" in cell.text
         assert [row[1] for row in table_of(notebook)[1:]] == ["node-a"] * 2 + ["node-b"] * 2
@@ -147,8 +153,13 @@ def test_plain_ipcluster_under_slurm_is_private_and_outlives_its_notebooks(hosts
         assert "Using the 4 ranks that run in profile gpus, instead of 3" in cell.text
         assert notebook.value("cluster.pull('kept')") == [7] * 4
 
+        names = "cluster.run(lambda comm: len(collab.cluster.shipping.namespace()))[3]"
+        before = notebook.value(names)
+        hosts.run("env", "COLLAB_PROFILE=gpus", sys.executable, "-c", RUN_LESSON, LESSON)
+        assert notebook.value(names) > before
+
         error = notebook.run(CRASH).error
-        assert "ClusterLost" in error and "node-b: task 3" in error
+        assert "ClusterLost" in error and "node-b: task 3" in error, error
         assert notebook.value(f"cluster.restart()\n{SUM}") == [10] * 4
         assert hosts.jobs() == {job: "RUNNING"}  # the same job: no second wait in the queue
     finally:

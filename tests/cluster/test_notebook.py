@@ -137,6 +137,16 @@ def test_instances_of_classes_from_cells_can_be_pulled_and_pushed(kernel):
     assert cell.text == "([1, 2, 3], [9, 9, 9])\n"
 
 
+def test_targets_are_ranks_and_not_engine_ids(kernel):
+    assert "the ranks are 0 to 2" in kernel.run("%%px --targets 3\npass").text
+    kernel.run("usual, cluster.client.rank_of = cluster.client.rank_of, {0: 2, 1: 1, 2: 0}")
+    try:
+        cell = kernel.run("%%px --targets 0\nget_ipython().kernel.engine_id")
+    finally:
+        kernel.run("cluster.client.rank_of = usual")
+    assert cell.text == "[rank 0] 2\n"
+
+
 def test_the_stop_button_frees_the_engines(kernel):
     cell = kernel.run(
         "%%px\nimport time\nprint('in')\nif comm.rank == 0:\n    comm.recv(0, 1)\ntime.sleep(600)",
