@@ -72,12 +72,11 @@ class SharedWindow:
                 f"{format_bytes(room)} is free: a smaller workspace takes long arrays in pieces"
             )
         own_pages = MPI.Info.Create({"alloc_shared_noncontig": "true"})
-        self._window: Any = MPI.Win.Allocate_shared(nbytes, 1, own_pages, mpi)
+        self._window = MPI.Win.Allocate_shared(nbytes, 1, own_pages, mpi)
         own_pages.Free()
         self._window.Lock_all(MPI.MODE_NOCHECK)  # `Sync` is valid only while it is locked
         self.buffers = [
-            np.frombuffer(self._window.Shared_query(rank)[0], np.uint8, nbytes)
-            for rank in range(mpi.size)
+            np.asarray(self._window.Shared_query(rank)[0])[:nbytes] for rank in range(mpi.size)
         ]
         self.buffers[mpi.rank].fill(0)  # takes the pages now, and from this rank's NUMA node
 
