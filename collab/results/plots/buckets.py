@@ -21,7 +21,7 @@ _NAIVE: dict[str, Any] = {"color": VERMILION, "linestyle": "--", "linewidth": 1.
 def _draw_curve(frame: Frame, rows: pd.DataFrame, name: str, style: dict[str, Any]) -> None:
     ax, sizes, times = frame.ax, rows["bucket_bytes"], 1e3 * rows["seconds"]
     apart = 1e3 * (rows["backward_seconds"] + rows["communication_seconds"])
-    best = times.idxmin()
+    best: Any = times.idxmin()
     ax.plot(sizes, times, label=literal(f"{name}: best at {format_bytes(sizes[best])}"), **style)
     ax.plot(sizes, apart, color=style["color"], marker=".", **_APART)
     saved: dict[str, Any] = {"where": apart > times, "interpolate": True, "linewidth": 0}

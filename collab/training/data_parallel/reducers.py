@@ -116,9 +116,11 @@ class BucketReducers:
     def reduce(self, flat: Tensor, params: list[Tensor]) -> None:
         """Overwrite `flat`, the gradients of `params` one after another, with its mean."""
         layout = tuple(map(self._key, params))
-        pieces = self._cut(flat, layout).items() if self._one_by_one else ()
-        for part, values in [((key,), piece) for key, piece in pieces] or [(layout, flat)]:
-            self._reduce_layout(values, part)
+        if self._one_by_one:
+            for key, piece in self._cut(flat, layout).items():
+                self._reduce_layout(piece, (key,))
+        else:
+            self._reduce_layout(flat, layout)
 
     def commit(self) -> None:
         """End the step. One that is not finite will be skipped, so it leaves no errors behind."""
