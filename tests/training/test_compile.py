@@ -11,6 +11,7 @@ import torch
 from graph_support import Awkward, Checkpointed, chain, check_training, gathered_now, logged, step
 from torch import nn
 
+import collab
 from collab import experimental, training
 
 slow = pytest.mark.slow
@@ -31,6 +32,20 @@ SWITCHES = [
 )
 def test_it_matches_one_process_on_the_whole_batch(on_ranks, n, kind, stage, options):
     on_ranks(n, lambda comm: check_training(comm, kind, stage, **options).stage)
+
+
+@slow
+def test_it_matches_over_torch_distributed(cluster):
+    def run(comm):
+        collab.init_torch()
+        over_gloo = collab.from_torch()
+        try:
+            check_training(over_gloo, Awkward, 3)
+        finally:
+            over_gloo.close()
+            torch.distributed.destroy_process_group()
+
+    cluster.run(run)
 
 
 @pytest.mark.gpu

@@ -10,26 +10,26 @@ from torch.fx import Graph, GraphModule
 
 from collab.experimental import History, nodes, passes, tracing
 from collab.experimental.nodes import Parameter
-from collab.training.graph.program import Backward, Forward, Session
+from collab.training.graph.program import Backward, Context, Forward
 
 
-def build(traced: GraphModule, inputs: list[Any], session: Session) -> Callable[..., Any]:
-    found = {index: session.registry.find(each) for index, each in enumerate(inputs)}
+def build(traced: GraphModule, inputs: list[Any], context: Context) -> Callable[..., Any]:
+    found = {index: context.registry.find(each) for index, each in enumerate(inputs)}
     parameters = {
         index: Parameter(entry.name, entry.nbytes)
         for index, entry in found.items()
         if entry and entry.param is inputs[index]
     }
-    compiler = _Compiler(session, parameters)
+    compiler = _Compiler(context, parameters)
     compiled = aot_autograd(
         partition_fn=compiler.partition, fw_compiler=compiler.forward, bw_compiler=compiler.backward
     )(traced, inputs)
     joint = compiler.joint
 
     def run(*args: Any) -> Any:
-        session.histories.clear()
+        context.histories.clear()
         if joint:
-            session.histories["joint"] = joint
+            context.histories["joint"] = joint
         return compiled(*args)
 
     return run
@@ -38,8 +38,8 @@ def build(traced: GraphModule, inputs: list[Any], session: Session) -> Callable[
 class _Compiler:
     """torch calls these three in turn; without gradients, only `forward`."""
 
-    def __init__(self, session: Session, parameters: dict[int, Parameter]) -> None:
-        self._session, self._parameters = session, parameters
+    def __init__(self, context: Context, parameters: dict[int, Parameter]) -> None:
+        self._context, self._parameters = context, parameters
         self._needed_again: frozenset[str] | None = None
         self.joint: History | None = None
 
@@ -66,11 +66,11 @@ class _Compiler:
         effects.bw_donated_idxs = []
         _refuse_changes_and_aliases(module.graph, effects)
         _copy_saved_views(module.graph)
-        self._forward = Forward(module, self._session, self._needed_again)
+        self._forward = Forward(module, self._context, self._needed_again)
         return _boxed(self._forward)
 
     def backward(self, module: GraphModule, _: Any) -> Any:
-        return _boxed(Backward(module, self._session, self._forward, self._owners))
+        return _boxed(Backward(module, self._context, self._forward, self._owners))
 
 
 def _boxed(program: Callable[[list[Any]], Any]) -> Any:

@@ -15,7 +15,7 @@ from collab.errors import MismatchError
 from collab.experimental import History, tracing
 from collab.training.graph import backend
 from collab.training.graph.options import Options, Size, names_matching, size_of
-from collab.training.graph.program import SAME_GRAPH, Session
+from collab.training.graph.program import SAME_GRAPH, Context
 from collab.training.zero.module import ShardedModule
 
 
@@ -66,25 +66,25 @@ class CompiledModule(ShardedModule):
 
     def __init__(self, module: nn.Module, comm: Any, options: Options, symmetric: bool) -> None:
         super().__init__(module, comm, stage=options.stage, symmetric=symmetric)
-        self._session, self._is_lent = Session(self.registry, options), False
-        session = weakref.proxy(self._session)  # torch holds on to its graphs for good
+        self._context, self._is_lent = Context(self.registry, options), False
+        context = weakref.proxy(self._context)  # torch holds on to its graphs for good
         self._traced = tracing.compile_whole(
-            module, lambda graph, inputs: backend.build(graph, inputs, session)
+            module, lambda graph, inputs: backend.build(graph, inputs, context)
         )
 
     @property
     def graphs(self) -> dict[str, History]:
         """The last step's `"forward"` and `"backward"`, and the `"joint"` graph they came from."""
-        return _Graphs(self._session.histories)
+        return _Graphs(self._context.histories)
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
         """Inside the block, each graph is timed and planned afresh before it runs."""
-        before, self._session.is_profiling = self._session.is_profiling, True
+        before, self._context.is_profiling = self._context.is_profiling, True
         try:
             yield
         finally:
-            self._session.is_profiling = before
+            self._context.is_profiling = before
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
@@ -99,10 +99,10 @@ class CompiledModule(ShardedModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's graph. All ranks call this, also to evaluate."""
         self._require_wrapped()
-        session, registry, trains = self._session, self.registry, torch.is_grad_enabled()
+        context, registry, trains = self._context, self.registry, torch.is_grad_enabled()
         mode = "a forward pass" if trains else "a forward pass without gradients"
         try:
-            registry.refresh((mode, f"profiling={session.is_profiling}", repr(session.options)))
+            registry.refresh((mode, f"profiling={context.is_profiling}", repr(context.options)))
             registry.show_all()
             return self._traced(*args, **kwargs)
         except BaseException as error:

@@ -24,7 +24,7 @@ SAME_GRAPH = (
 
 
 @dataclass
-class Session:
+class Context:
     """What the graphs of one model share."""
 
     registry: Registry
@@ -39,8 +39,8 @@ class Session:
 class Program:
     """The passes that need no times run at once, and the others when the graph is first called."""
 
-    def __init__(self, name: str, module: GraphModule, session: Session) -> None:
-        self.name, self._module, self._session = name, module, session
+    def __init__(self, name: str, module: GraphModule, context: Context) -> None:
+        self.name, self._module, self._context = name, module, context
         self._graph = nodes.copy_of(module.graph)
         self._history = History(name, self._graph)
         self._planned_by: Any = None
@@ -57,21 +57,21 @@ class Program:
         self._key = self.name, *(f"{node.target} {node.args[:1]}" for node in steps)
 
     def _run(self, inputs: list[Any], reduces: bool, also_planned_by: Any = None) -> Any:
-        session, options = self._session, self._session.options
+        context, options = self._context, self._context.options
         is_timed = options.stage == 3 and (options.prefetch_bytes != 0 or options.keep_bytes > 0)
-        if session.is_profiling or (is_timed and self._key not in session.profiles):
-            measured = profiling.measure(self._basic, inputs, session.registry, options)
-            session.profiles[self._key] = measured
-        profile, timings = session.profiles.get(self._key) or (None, [])
+        if context.is_profiling or (is_timed and self._key not in context.profiles):
+            measured = profiling.measure(self._basic, inputs, context.registry, options)
+            context.profiles[self._key] = measured
+        profile, timings = context.profiles.get(self._key) or (None, [])
         if self._planned_by != (profile, also_planned_by):
             self._plan(profile)
             self._planned_by = profile, also_planned_by
         self.history.profile = timings
-        session.histories[self.name] = self.history
-        return Run(session.registry, options, reduces)(self._planned, inputs)
+        context.histories[self.name] = self.history
+        return Run(context.registry, options, reduces)(self._planned, inputs)
 
     def _plan(self, profile: Profile | None) -> None:
-        options, graph = self._session.options, nodes.copy_of(self._graph)
+        options, graph = self._context.options, nodes.copy_of(self._graph)
         self.history = self._history.branch()
 
         def apply(rewrite: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -98,7 +98,7 @@ class Program:
         raise NotImplementedError
 
     def _prefetch_budget(self) -> int:
-        options, sizes = self._session.options, [e.nbytes for e in self._session.registry.entries]
+        options, sizes = self._context.options, [e.nbytes for e in self._context.registry.entries]
         if options.prefetch_bytes is not None:
             return options.prefetch_bytes
         return 2 * max(sizes) if options.stage == 3 else sum(sizes)
@@ -106,19 +106,19 @@ class Program:
 
 class Forward(Program):
     def __init__(
-        self, module: GraphModule, session: Session, needed_again: frozenset[str] | None
+        self, module: GraphModule, context: Context, needed_again: frozenset[str] | None
     ) -> None:
         """`needed_again` are the parameters that backward reads; None if there is no backward."""
-        super().__init__("forward", module, session)
+        super().__init__("forward", module, context)
         self._needed_again = needed_again
         self._apply(passes.gather_parameters)
         self._finish_basic_passes()
 
     def _take_in(self, profile: Profile | None) -> None:
-        options, again = self._session.options, self._needed_again
+        options, again = self._context.options, self._needed_again
         self.gather_seconds = profile.gather_seconds if profile else {}
         if options.stage == 2:
-            self.kept = frozenset(entry.name for entry in self._session.registry.entries)
+            self.kept = frozenset(entry.name for entry in self._context.registry.entries)
             return
         candidates = {
             parameter: seconds
@@ -135,14 +135,14 @@ class Backward(Program):
     def __init__(
         self,
         module: GraphModule,
-        session: Session,
+        context: Context,
         forward: Forward,
         owners: Mapping[int, Parameter],
     ) -> None:
-        super().__init__("backward", module, session)
+        super().__init__("backward", module, context)
         self._forward = forward
         self._apply(passes.reduce_gradients, owners)
-        if session.options.stage == 3:
+        if context.options.stage == 3:
             self._apply(passes.gather_parameters)
         self._finish_basic_passes()
 
@@ -152,7 +152,7 @@ class Backward(Program):
         self.gather_seconds = self._forward.gather_seconds | own
 
     def __call__(self, inputs: list[Any]) -> Any:
-        registry, forward = self._session.registry, self._forward
+        registry, forward = self._context.registry, self._forward
         # False under `torch.autograd.grad`, which must leave the shards' gradients alone.
         accumulates = torch.autograd._is_checkpoint_valid()
         try:
