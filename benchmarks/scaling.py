@@ -5,6 +5,9 @@
 Linear growth is 10 times and quadratic 100. The script fails if anything grows more than 20 times:
 the room above 10 is for caches, which hold the small case and not the large one. Memory is the peak
 above the start: a rank's resident memory, or what tracemalloc sees in the notebook. Linux only.
+
+Raw MPI is shown for comparison and not judged. Past glibc's 32 MiB mmap threshold, MPICH's scratch
+buffer is fresh memory in every call, and faulting its pages in costs `allreduce` the same.
 """
 
 import argparse
@@ -27,8 +30,9 @@ import collab
 from collab.costs import format_bytes, format_seconds
 
 RANKS, FACTOR, LIMIT = 2, 10, 20
-# A bucket of 8 MiB, a run on digits, and three events for each of its steps.
-ELEMENTS, STEPS, EVENTS = 2**21, 600, 1_800
+# A bucket of 8 MiB, a run on digits, and two events for each of its steps.
+ELEMENTS, STEPS, EVENTS = 2**21, 600, 1_200
+RAW = "raw MPI Allreduce"
 LEAST_BYTES = 2**20  # growth below this is the allocator's noise
 
 
@@ -63,7 +67,9 @@ def forget_peak(comm: Any = None) -> int:
 
 
 def in_notebook(work: Callable[[], Any]) -> Cost:
-    seconds = fastest(work, 2)
+    seconds = fastest(work, 1)
+    if seconds < 0.3:  # long work is steady enough
+        seconds = min(seconds, fastest(work, 1))
     tracemalloc.start()  # which slows Python down, so it has a run of its own
     work()
     peak = tracemalloc.get_traced_memory()[1]
@@ -73,6 +79,10 @@ def in_notebook(work: Callable[[], Any]) -> Cost:
 
 def tensor_call(comm: Any, name: str, elements: int) -> Callable[[], Any]:
     x = np.random.default_rng(comm.rank).standard_normal(elements, "float32")
+    if name == "raw":
+        from mpi4py import MPI
+
+        return partial(comm.mpi.Allreduce, MPI.IN_PLACE, x)
     if name == "ring":
         return partial(collab.algorithms.ring_allreduce, comm, x, "mean")
     if name != "OneBitAdam":
@@ -99,6 +109,7 @@ def tensor_on_rank(comm: Any, name: str, elements: int) -> tuple[float, int]:
 
 def tensor(cluster: collab.Cluster, scale: int, folder: Path) -> Rows:
     names = {
+        "raw": RAW,
         "fp32": "allreduce",
         "ring": "ring_allreduce",
         "1bit": "1-bit allreduce",
@@ -142,6 +153,7 @@ def record(comm: Any, events: int) -> None:
 
 
 def log(cluster: collab.Cluster, scale: int, folder: Path) -> Rows:
+    collab.results.explore_step_time().export(folder / "plot.svg")  # imports, and loads fonts
     cluster.run(lambda comm: comm.log.clear())
     yield "recording", on_cluster(cluster, partial(cluster.run, record, EVENTS * scale))
     yield "cluster.trace", in_notebook(cluster.trace)
@@ -170,7 +182,7 @@ def report(name: str, small: Cost, large: Cost) -> bool:
     times = "".join(f"{format_seconds(cost.seconds):>10}" for cost in (small, large))
     peaks = "".join(f"{format_bytes(cost.peak):>10}" for cost in (small, large))
     growth = f"{larger:7.1f}x" if large.peak > LEAST_BYTES else f"{'-':>8}"
-    holds = max(slower, larger) <= LIMIT
+    holds = name == RAW or max(slower, larger) <= LIMIT
     print(f"  {name:18}{times}{slower:7.1f}x  {peaks}{growth}{'' if holds else '  MISS'}")
     return holds
 
