@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from collab.cluster import supervisor
-from collab.cluster.jobs import REGISTERED, JobFolder
+from collab.cluster.jobs import JOINED, REGISTERED, JobFolder, read_log
 from collab.cluster.launcher import OPEN_MPI, find_launcher, find_library
 from collab.cluster.nodes import Nodes
 from collab.errors import ClusterError
@@ -21,6 +21,10 @@ from collab.errors import ClusterError
 # How long nodes whose engines have died are kept for a restart.
 _HOLD_SECONDS = 600
 _TICK = 0.2
+# MPICH 5.0 pads its network address with whatever follows it in memory. Now and then that makes a
+# line too long for Slurm, which says this and leaves the ranks waiting. Another start cures it.
+_GARBLED = "mpi/pmi2: invalid client request"
+_RETRIES = 5
 # Open MPI passes a variable to other hosts only if it is named.
 _PASSED_ON = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHON", "MPI4PY_", "COLLAB_", "CUDA_", "NCCL_", "GLOO_"),
@@ -59,16 +63,38 @@ def launch(nodes: Nodes, n: int, address: str) -> tuple[list[str], dict[str, str
 def keep(job: JobFolder, plan: dict[str, Any]) -> int:
     command, environment = launch(Nodes(**plan["nodes"]), plan["n"], plan["address"])
     command += [sys.executable, "-P", str(Path(__file__).with_name("rank.py")), str(job.path)]
+    log, retries = Path(plan["log"]), _RETRIES
     while True:
         job.clear()
+        logged = log.stat().st_size
         job.write_state(generation=job.state()["generation"] + 1, status=None)
         engines = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
         try:
-            status = _watch(job, plan, engines)
+            garbled = _start_is_garbled(job, plan, engines, logged)
+            status = None if garbled else _watch(job, plan, engines)
         finally:
             _end(engines)
         if status is not None:
             return status
+        retries = retries - 1 if garbled else _RETRIES
+        if retries < 0:
+            raise ClusterError("Slurm cannot read this MPI's requests: try another srun_mpi")
+
+
+def _reached(job: JobFolder, *stages: str) -> int:
+    return sum(report["stage"] in stages for report in job.reports().values())
+
+
+def _start_is_garbled(
+    job: JobFolder, plan: dict[str, Any], engines: subprocess.Popen[bytes], logged: int
+) -> bool:
+    """Waits until the ranks have found each other, or it is clear that they will not."""
+    while _GARBLED not in read_log(Path(plan["log"]), logged):
+        over = engines.poll() is not None or not Path(plan["connection"]).exists()
+        if over or _reached(job, JOINED, REGISTERED) or job.restart_is_asked():
+            return False
+        time.sleep(_TICK)
+    return True
 
 
 def _watch(job: JobFolder, plan: dict[str, Any], engines: subprocess.Popen[bytes]) -> int | None:
@@ -78,7 +104,7 @@ def _watch(job: JobFolder, plan: dict[str, Any], engines: subprocess.Popen[bytes
         if not Path(plan["connection"]).exists():
             return 0  # the controller has stopped
         if give_up_at is None and (status := engines.poll()) is not None:
-            ran = sum(each["stage"] == REGISTERED for each in job.reports().values()) == plan["n"]
+            ran = _reached(job, REGISTERED) == plan["n"]
             job.write_state(status=status, left=not ran)
             if not ran:
                 return status or 1  # they would fail in the same way again

@@ -100,6 +100,7 @@ class _Engines(ipp.EngineLauncher):
         write_atomically(Path(self.output_file), b"")
         job.write_plan(
             n=n,
+            log=self.output_file,
             nodes=asdict(nodes),
             address=nodes.address(),
             connection=self.connection_files["engine"],

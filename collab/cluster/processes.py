@@ -116,9 +116,4 @@ def read_connection(folder: Path, role: str) -> dict[str, Any] | None:
 
 
 def _main_of(module: str) -> tuple[str, ...]:
-    """Collecting garbage during the imports would only slow the start."""
-    return (
-        *PYTHON,
-        "-c",
-        f"import gc; gc.disable(); import {module} as m; gc.freeze(); gc.enable(); m.main()",
-    )
+    return (*PYTHON, str(Path(__file__).with_name("boot.py")), module)

@@ -52,6 +52,7 @@ c.Session.key = secrets.token_hex(32).encode()
 # Keep no copies of results, and use few processes: this often runs on a login node.
 c.IPController.db_class = 'NoDB'
 c.IPController.use_threads = True
+c.IPController.log_level = 'WARN'
 
 # Milliseconds between heartbeats, and how many an engine may miss before it counts as dead.
 c.HeartMonitor.period = 500

@@ -144,7 +144,9 @@ def test_plain_ipcluster_under_slurm_is_private_and_outlives_its_notebooks(hosts
         assert connection["key"] not in everything
         assert notebook.value(GREETING.format(**connection)) == "CURVE"
         listening = hosts.run("ss", "--no-header", "-ltnp").stdout.splitlines()
-        addresses = {line.split()[3].rpartition(":")[0] for line in listening if "python" in line}
+        pids = hosts.run("pgrep", "-f", "ipyparallel.controller").stdout.split()
+        own = [line for line in listening if any(f"pid={pid}," in line for pid in pids)]
+        addresses = {line.split()[3].rpartition(":")[0] for line in own}
         assert addresses == {"10.77.0.1", "127.0.0.1"}
 
         # A lesson's first cell finds these ranks, and its last leaves them.
@@ -223,3 +225,30 @@ def test_a_job_that_cannot_work_says_why(hosts, slurm, notebook, option, words):
     error = notebook.run("collab.start(2, profile='wrong')").error
     assert all(word in error for word in words), error
     eventually(lambda: not hosts.jobs())
+
+
+# What MPICH sends now and then by accident, here on the first start only.
+OVERLONG_REQUEST = """
+import os, pathlib, time
+once = pathlib.Path(__file__).with_name("sent")
+if os.environ.get("PMI_RANK") == "0" and not once.exists():
+    once.touch()
+    pmi = int(os.environ["PMI_FD"])
+    os.write(pmi, b"cmd=init pmi_version=1 pmi_subversion=1\\n")
+    os.read(pmi, 1024)
+    os.write(pmi, b"cmd=put kvsname=1.0 key=k value=" + b"5A" * 510 + b"\\n")
+    time.sleep(600)
+"""
+
+
+def test_a_start_that_slurm_cannot_follow_is_tried_again(hosts, slurm, notebook, tmp_path):
+    if find_library().vendor != "MPICH":
+        pytest.skip("only MPICH speaks this protocol")
+    (tmp_path / "sitecustomize.py").write_text(OVERLONG_REQUEST)
+    write_profile(hosts, "again", "--launcher=slurm", "--interface=wire")
+    notebook.value(f"os.environ['PYTHONPATH'] = {str(tmp_path)!r}")
+    assert notebook.value(f"cluster = collab.start(2, profile='again', timeout=70)\n{SUM}") == [
+        3,
+        3,
+    ]
+    assert (tmp_path / "sent").exists()
