@@ -53,8 +53,7 @@ def run_in_job(folder: Path) -> None:
     if comm.size != plan["n"]:
         sys.exit(
             f"collab: {plan['n']} engines were started, but this one is rank {comm.rank} of "
-            f"{comm.size}: the launcher does not suit the MPI library. Under Slurm, set srun_mpi "
-            "in the profile to another of `srun --mpi=list`."
+            f"{comm.size}: the launcher does not suit the MPI library."
         )
     job.report(comm.rank, host, JOINED)
 

@@ -25,6 +25,10 @@ _TICK = 0.2
 # line too long for Slurm, which says this and leaves the ranks waiting. Another start cures it.
 _GARBLED = "mpi/pmi2: invalid client request"
 _RETRIES = 5
+_SRUN_HINT = (
+    "collab: the ranks did not find each other. If MPI is to blame, set srun_mpi in the profile "
+    "to another of `srun --mpi=list`."
+)
 # Open MPI passes a variable to other hosts only if it is named.
 _PASSED_ON = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHON", "MPI4PY_", "COLLAB_", "CUDA_", "NCCL_", "GLOO_"),
@@ -105,6 +109,8 @@ def _watch(job: JobFolder, plan: dict[str, Any], engines: subprocess.Popen[bytes
             return 0  # the controller has stopped
         if give_up_at is None and (status := engines.poll()) is not None:
             ran = _reached(job, REGISTERED) == plan["n"]
+            if plan["nodes"]["launcher"] == "slurm" and not _reached(job, JOINED, REGISTERED):
+                print(_SRUN_HINT, flush=True)
             job.write_state(status=status, left=not ran)
             if not ran:
                 return status or 1  # they would fail in the same way again

@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
@@ -65,11 +65,19 @@ class Controller(ipp.LocalControllerLauncher):
             ]
             self._is_exposed = not nodes.on_loopback
             self.environment["IPP_ENABLE_CURVE"] = "1"
-            for path in map(Path, self.connection_files.values()):
-                path.parent.mkdir(exist_ok=True)
-                path.parent.chmod(0o700)
-                path.unlink(missing_ok=True)  # left by a controller that was killed
+            (security := Path(self.profile_dir, "security")).mkdir(exist_ok=True)
+            security.chmod(0o700)
+            self._remove_keys()
             super().start()
+
+    async def stop(self) -> None:
+        await super().stop()
+        self._remove_keys()
+
+    def _remove_keys(self) -> None:
+        """A controller that does not end cleanly leaves them, and would seem to be running."""
+        for path in self.connection_files.values():
+            Path(path).unlink(missing_ok=True)
 
     async def get_connection_info(self, timeout: float | None = None) -> Any:
         with _refusals(self):
@@ -126,7 +134,8 @@ class _Engines(ipp.EngineLauncher):
 
     def _remove_files(self, with_log: bool) -> None:
         if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            with suppress(FileNotFoundError):  # moved first, since the job may be writing there
+                shutil.rmtree(Path(self.folder).rename(f"{self.folder}.old"), ignore_errors=True)
         if with_log and self.output_file:
             Path(self.output_file).unlink(missing_ok=True)
 

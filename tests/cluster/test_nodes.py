@@ -168,7 +168,7 @@ def test_plain_ipcluster_under_slurm_is_private_and_outlives_its_notebooks(hosts
         hosts.run(*IPCLUSTER, "stop", "--profile", "gpus")
     eventually(lambda: not hosts.jobs())
     assert f"Slurm job {job}: CANCELLED" in notebook.run(SUM).error
-    eventually(lambda: not list((profile / "security").iterdir()))
+    assert list((profile / "security").iterdir()) == []
 
 
 # A ZeroMQ server names its security mechanism in its greeting.
@@ -217,7 +217,7 @@ def test_engines_that_cannot_reach_the_controller_are_listed(hosts, slurm, noteb
     ("option", "words"),
     [
         ("--partition=nowhere", ["Slurm refused the job", "invalid partition"]),
-        ("--srun-mpi=none", ["is rank 0 of 1", "srun_mpi"]),
+        ("--srun-mpi=none", ["did not find each other", "srun_mpi"]),
     ],
 )
 def test_a_job_that_cannot_work_says_why(hosts, slurm, notebook, option, words):
