@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -62,7 +63,7 @@ class Log:
         self.dropped = 0
         self._device = device
         self._verbose = self._callers = False
-        self._labels = [""]
+        self._open: dict[object, tuple[int | None, str]] = {}  # each span's thread and name
         # Plain tuples, which the garbage collector skips: it would stall a rank with a long log.
         self._entries: deque[tuple[Any, ...] | _OnGpu] = deque(maxlen=capacity)
 
@@ -128,15 +129,21 @@ class Log:
     def _span(self, name: str) -> Iterator[None]:
         recording = SPAN in self.ops
         first = self._mark() if recording else None
-        self._labels.append(name)
+        mine = object()
+        self._open[mine] = (threading.get_ident(), name)
         start = time.perf_counter()
         try:
             yield
         finally:
-            self._labels.pop()
+            del self._open[mine]
             if recording:
                 event = Event(SPAN, name, start, time.perf_counter() - start)
                 self.record(event, None if first is None else (first, self._mark()))
+
+    def _label(self) -> str:
+        """This thread's innermost span, or else the main thread's, on whose behalf it works."""
+        spans = dict(self._open.copy().values())
+        return spans.get(threading.get_ident(), spans.get(threading.main_thread().ident, ""))
 
     def _mark(self) -> Any:
         if self._device == "cpu":
@@ -148,12 +155,12 @@ class Log:
     def context(self) -> tuple[str, str]:
         """The label and the caller's name, which have to be taken when a call is made."""
         if not self._callers:
-            return self._labels[-1], ""
+            return self._label(), ""
         frame = places.first_frame_outside(sys._getframe())
         while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
             frame = frame.f_back
         name = frame.f_code.co_qualname
-        return self._labels[-1], "<cell>" if name == "<module>" else name.rpartition("<locals>.")[2]
+        return self._label(), "<cell>" if name == "<module>" else name.rpartition("<locals>.")[2]
 
     def record(self, event: Event, gpu_marks: Any = None, speaks: bool = False) -> None:
         """`event.start` is a perf_counter time; `gpu_marks` are CUDA events around the work."""

@@ -111,6 +111,10 @@ class Progress:
         with self.lock:
             return any(channel[0] == group for channel in self._queues)
 
+    def tasks_of(self, channel: Channel) -> list[Task]:
+        with self.lock:
+            return list(self._queues.get(channel, ()))
+
     def step(self) -> float:
         """Advance everything as far as it goes, and say when to look again."""
         wanted, waiting = WAITING, False

@@ -44,6 +44,35 @@ def test_off_means_off(cluster):
     assert cluster.run(work) == [([], ["allreduce", "barrier", "span"])] * 4
 
 
+def test_a_thread_s_spans_label_only_its_own_calls(cluster):
+    def work(comm):
+        import threading
+
+        inside, leave = threading.Event(), threading.Event()
+
+        def beside():
+            comm.barrier()
+            with comm.log.span("beside"):
+                comm.barrier()
+                inside.set()
+                leave.wait()
+
+        comm.log.clear()
+        comm.log.start("barrier")
+        with comm.log.span("main"):
+            thread = threading.Thread(target=beside)
+            thread.start()
+            inside.wait()
+            comm.barrier()
+        comm.barrier()
+        leave.set()
+        thread.join()
+        comm.log.stop()
+        return [event.label for event in comm.log.events]
+
+    assert cluster.run(work) == [["main", "beside", "main", ""]] * 4
+
+
 def test_named_operations_start_and_stop_by_themselves(cluster):
     def work(comm):
         seen = []

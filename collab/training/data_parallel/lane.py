@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 from collab.communication import places
+from collab.communication.polite import PoliteCommunicator
 from collab.communication.progress import progress
 from collab.costs.units import name_ranks
 from collab.errors import CollectiveError, MismatchError, PeerError
-from collab.training.data_parallel.polite import PoliteCommunicator
 
 WAITING = "waiting for buckets"
 _GAVE_UP = "its backward pass failed"

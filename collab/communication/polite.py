@@ -46,8 +46,7 @@ class PoliteCommunicator(Communicator):
 
     def calls(self) -> list[Task]:
         """Those that are under way."""
-        with progress.lock:
-            return list(progress._queues.get(self._group.channel, ()))
+        return progress.tasks_of(self._group.channel)
 
     def withdraw(self, reason: BaseException) -> None:
         """Give up the calls that the other ranks have not joined."""
