@@ -38,9 +38,7 @@ def _updated(nothing: int, at: int, count: int, stream: bool, arguments: tuple) 
     exp_avg, denominator, unpack, moves, weights, shrink, rate, gathered, bit, scale = arguments
     if unpack:
         simd.store(exp_avg, at, count, simd.read_signs(gathered, bit + at, scale), stream)
-    if moves:
-        simd.prefetch(denominator, at)
-        simd.prefetch(weights, at)
+    if moves:  # little enough work that prefetching would only slow it
         move = simd.read_signs(gathered, bit + at, scale * rate)
         move = simd.divide(move, simd.load(denominator, at, count))
         shrunk = simd.times(simd.load(weights, at, count), shrink)
