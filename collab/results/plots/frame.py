@@ -129,13 +129,14 @@ class Frame:
         columns = max(24, _letters(_width_in_points(self.ax), self.size + 1))
         self.ax.set_title(literal(textwrap.fill(text, columns)), fontsize=self.size + 1)
 
-    def legend(self, keys: Sequence[Artist] = ()) -> None:
+    def legend(self, keys: Sequence[Artist] = (), *, outside: bool = False) -> None:
         """List every labelled line, and then `keys`. A long list goes beside a new figure."""
         handles = [*labelled_lines(self.ax), *keys]
         labels = [str(handle.get_label()) for handle in handles]
         wrapped = [textwrap.fill(label, 38, break_long_words=len(label) > 80) for label in labels]
         room = 5 if self._style.type_size else 6  # lines; an export's type is larger for its page
-        beside = self.owns_figure and sum(label.count("\n") + 1 for label in wrapped) > room
+        too_long = sum(label.count("\n") + 1 for label in wrapped) > room
+        beside = self.owns_figure and (outside or too_long)
         place: dict[str, Any] = {"loc": "best"}
         if beside:
             place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "frameon": False}

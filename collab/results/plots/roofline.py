@@ -19,6 +19,7 @@ def draw(result: RooflineResult, ax: Axes | None, *, footnote: bool) -> Axes:
     ax = frame.ax
     methods = [str(curve.key["method"]) for curve in curves]
     styles = line_styles(ax, [_COLOURED_AS.get(method, method) for method in methods])
+    lone_points = False  # among which a legend's markers would pass for data
     for curve, style in zip(curves, styles, strict=True):
         rows, label = curve.rows, curve.label
         speed, colour = rows["memory_gb_s"], style["color"]
@@ -31,7 +32,7 @@ def draw(result: RooflineResult, ax: Axes | None, *, footnote: bool) -> Axes:
         if (fast > slow).any():
             ax.fill_between(rows["bytes"], slow, fast, color=colour, alpha=0.18, linewidth=0)
         if (rows["bytes"] / rows["bytes"].shift()).min() > _WIDEST_JOINED or len(rows) == 1:
-            style = {**style, "linestyle": ""}
+            style, lone_points = {**style, "linestyle": ""}, True
         ax.plot(rows["bytes"], speed, label=literal(label), markersize=7, **style)
 
     bytes_along_x(ax)
@@ -39,7 +40,7 @@ def draw(result: RooflineResult, ax: Axes | None, *, footnote: bool) -> Axes:
     log_ticks(ax.yaxis)
     ax.set(xlabel="Array size (bytes)", ylabel="Bytes that must move, over time (GB/s)")
     frame.title("1-bit allreduce on one rank, against the memory roofline")
-    frame.legend()
+    frame.legend(outside=lone_points)
     if footnote:
         notes = [
             "Every method is credited with the bytes of three copies, however many it moves.",
