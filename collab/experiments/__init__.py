@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from collab.experiments.bandwidth_sweep.sweep import bandwidth
     from collab.experiments.bucket_sweep import buckets
     from collab.experiments.convergence_sweep import convergence
-    from collab.experiments.gpu_runs import saved_gpu_run
     from collab.experiments.gauge import memory_in_use
+    from collab.experiments.gpu_runs import saved_gpu_run
     from collab.experiments.live import watch
     from collab.experiments.memory_sweep import memory
     from collab.experiments.recorder import Recorder
