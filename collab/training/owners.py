@@ -37,6 +37,18 @@ def release(params: Iterable[Tensor], owner: Any) -> None:
             del _claims[param]
 
 
+def unwrapped(module: Any, comm: Any) -> Any:
+    """What a wrapper of ours holds, so that `model = Wrapper(model, comm)` can run twice."""
+    if not getattr(module, "_is_wrapper", False) or not hasattr(comm, "_group"):
+        return module
+    if module.comm._group.members != comm._group.members:
+        raise ValueError(
+            f"this {type(module).__name__} communicates among other ranks, and wrappers cannot be "
+            "nested. To change the ranks, close() it and wrap its .module"
+        )
+    return module.module
+
+
 def _owners(params: list[Tensor]) -> dict[Any, str]:
     claims = (_claims[param] for param in params if param in _claims)
     return {owner: name for reference, name in claims if (owner := reference()) is not None}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from collab.training import owners
 from collab.training.data_parallel.replica import Averager, Replica
 
 
@@ -17,6 +18,7 @@ class NaiveDataParallel(Replica):
     """
 
     def __init__(self, module: nn.Module, comm: Any) -> None:
+        module = owners.unwrapped(module, comm)
         super().__init__(module, _OneByOne(module, comm, type(self).__name__))
 
 
@@ -34,7 +36,8 @@ class _OneByOne(Averager):
         params = [param for param in self.params if param.requires_grad]
         # Ranks may have used different parameters, but they must all make the same calls.
         lacking = [at for at, param in enumerate(params) if param.grad is None]
-        unused = set.intersection(*map(set, self.comm.allgatherv(np.array(lacking, np.int32))))
+        with self.comm.using(transport="auto"):  # NCCL moves no host memory
+            unused = set.intersection(*map(set, self.comm.allgatherv(np.array(lacking, np.int32))))
         for at, param in enumerate(params):
             if at not in unused:
                 param.grad = (

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from collab.costs import parse_bytes
-from collab.training import checkpoint
+from collab.costs.units import parse_bytes
+from collab.training import checkpoint, owners
 from collab.training.data_parallel import buckets
 from collab.training.data_parallel.lane import WAITING, AtEndOfBackward, Lane
 from collab.training.data_parallel.reducers import BucketReducers, check_reducer
@@ -47,6 +47,7 @@ class DataParallel(Replica):
         capacity = _bucket_size(bucket_bytes)
         if divide not in ("before", "after"):
             raise ValueError(f"divide must be 'before' or 'after', not {divide!r}")
+        module = owners.unwrapped(module, comm)
         super().__init__(module, _Overlapped(module, comm, capacity, reducer, divide, seed))
 
     @property

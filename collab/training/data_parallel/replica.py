@@ -90,6 +90,8 @@ def _parameters_with_gradients(module: nn.Module) -> dict[str, Tensor]:
 class Replica(nn.Module):
     """A module whose gradients are averaged over the ranks."""
 
+    _is_wrapper = True
+
     def __init__(self, module: nn.Module, averager: Averager) -> None:
         super().__init__()
         self.module, self.comm, self._averager = module, averager.comm, averager

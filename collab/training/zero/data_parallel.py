@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from collab.training import owners
 from collab.training.zero.hooks import Hooks
 from collab.training.zero.module import ShardedModule
 
@@ -28,6 +29,7 @@ class ShardedDataParallel(ShardedModule):
         prefetch: int = 1,
         symmetric: bool = False,
     ) -> None:
+        module = owners.unwrapped(module, comm)
         _check_settings(module, stage, prefetch)
         super().__init__(module, comm, stage=stage, symmetric=symmetric)
         self._runner = Hooks(module, self.registry, prefetch)

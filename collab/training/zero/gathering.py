@@ -161,7 +161,7 @@ class Gatherer:
             self.backward_is_running()
         new = self._request([entry])
         view = entry.rows.as_strided(*place)
-        if new and not entry.shard.requires_grad:
+        if new and (self._scopes or not entry.shard.requires_grad):
             self.release(entry)  # no gradient will come to say so; the view lasts for this use
         return view
 

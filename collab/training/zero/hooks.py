@@ -34,6 +34,7 @@ class Hooks:
         self._agreed = ("a forward pass", f"stage {stage}", f"prefetch {prefetch}")
         self._syncing = True
         self._unfinished = False  # a pass has begun and not ended: between passes, a fault
+        self._in_forward = False
         self._ending: Callable[[], Any] = lambda: None
 
         # torch's collector does not follow a tensor's hooks, so they must not hold this object.
@@ -54,7 +55,7 @@ class Hooks:
             self._begin_backward()
             with self._gatherer.saving() if self._gatherer else nullcontext():
                 return self.module(*args, **kwargs)
-        with self._recovering():
+        with self._recovering(), self._forward_running():
             if self.registry.refresh(self._agreed, self._unfinished):
                 self._forget()
             self._unfinished = True
@@ -85,8 +86,17 @@ class Hooks:
             handle.remove()
         self._handles.clear()
 
+    @contextmanager
+    def _forward_running(self) -> Iterator[None]:
+        self._in_forward = True
+        try:
+            yield
+        finally:
+            self._in_forward = False
+
     def _begin_backward(self) -> None:
-        if self._ending() is not None:
+        # A module may take a gradient as part of its forward pass, as a model of forces does.
+        if self._in_forward or self._ending() is not None:
             return
         if self._unfinished:
             raise RuntimeError("the last pass failed, so this one must begin with a new forward")
@@ -105,6 +115,11 @@ class Hooks:
             self.registry.show_all()
 
     def _gradient_is_ready(self, index: int) -> None:
+        if self._in_forward:
+            raise RuntimeError(
+                "backward() was called inside a sharded module's forward: call it outside, or "
+                "use torch.autograd.grad"
+            )
         entry = self.registry.entries[index]
         self._begin_backward()
         if self._gatherer:

@@ -21,13 +21,14 @@ class ShardedModule(nn.Module):
     """
 
     module: nn.Module
+    _is_wrapper = True
 
     def __init__(
         self, module: nn.Module, comm: Any, *, stage: int, symmetric: bool = False
     ) -> None:
         super().__init__()
         requirements.require_communicator(comm)
-        if not isinstance(module, nn.Module) or isinstance(module, ShardedModule):
+        if not isinstance(module, nn.Module) or getattr(module, "_is_wrapper", False):
             raise TypeError(f"module must be a plain torch.nn.Module, not {type(module).__name__}")
         if symmetric and stage != 3:
             raise ValueError(f"symmetric=True is for the gathers of stage 3, not of stage {stage}")
@@ -35,6 +36,7 @@ class ShardedModule(nn.Module):
         self._open = False
         owners.claim(module.parameters(), self)  # an earlier wrapper is closed
         requirements.require_shardable(named)
+        requirements.watch_optimizers()
         settings = (type(self).__name__, stage, bool(symmetric))
         make_equal(comm, [*module.parameters(), *module.buffers()], settings)
         self._workspace = _workspace_for(module, comm) if symmetric else None

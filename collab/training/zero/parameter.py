@@ -31,7 +31,6 @@ class ShardedParameter:
         self.gathered = True
         self.shape, self.numel = param.shape, param.numel()
         self.length = -(-self.numel // n)
-        self.nbytes = n * self.length * param.element_size()
         self._rank, self._n, self._class = rank, n, type(param)
         self._move_in(param.data)
         own = self.rows[rank]
@@ -42,6 +41,7 @@ class ShardedParameter:
     def _move_in(self, values: Tensor) -> None:
         """Give the parameter a storage of its own, which has room for the padding."""
         rows = values.new_zeros(self._n, self.length)
+        self.nbytes = rows.nbytes
         self.unpadded(rows).copy_(values)
         self._point_at(rows)
 
@@ -71,6 +71,8 @@ class ShardedParameter:
         """Room for all ranks' rows, for a gather to fill."""
         if self.storage.nbytes() < self.nbytes:
             self.storage.resize_(self.nbytes)
+        if self.param.untyped_storage() is not self.storage:  # its `data` has been replaced
+            self._point_at(self.rows)
         # An alias: a storage that NumPy has seen can never be resized again.
         return torch.from_dlpack(self.rows)
 

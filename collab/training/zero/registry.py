@@ -164,6 +164,10 @@ class Registry:
             self.comm.allreduce(stale, "max", signature=signature)
         for entry, is_stale in zip(self.entries, stale, strict=False):
             entry.gathered = entry.gathered and not is_stale
+            if self.resident and entry.gathered:
+                entry.show()
+                with torch.inference_mode(False):
+                    entry.follow()
             entry.share_freezing()
             if self._versions[entry] != entry.shard._version or entry.shard.grad is None:
                 self._awaiting_step.discard(entry)
