@@ -59,6 +59,27 @@ def test_compiling_a_wrapper_takes_over_its_module(on_ranks):
     on_ranks(2, check)
 
 
+@pytest.mark.slow
+@by_hooks
+def test_torch_compile_around_a_sharded_module(on_ranks, kind):
+    def check(comm):
+        model = torch.compile(WRAPPERS[kind](new_net(), comm), backend="eager")
+        train_alike(comm, model, new_net())
+
+    on_ranks(2, check)
+
+
+def test_stage_3_refuses_compiled_parts(on_ranks):
+    def check(comm):
+        net = new_net()
+        net[0].compile(backend="eager")
+        for module in (net, torch.compile(new_net(), backend="eager")):
+            with pytest.raises(TypeError, match=r"collab\.training\.compile"):
+                WRAPPERS["stage 3"](module, comm)
+
+    on_ranks(2, check)
+
+
 def test_wrappers_over_different_ranks_are_not_nested(on_ranks):
     def check(comm):
         model, solo = training.DataParallel(new_net(), comm), comm.split(comm.rank)

@@ -35,6 +35,7 @@ class ShardedDataParallel(ShardedModule):
         self._runner = Hooks(module, self.registry, prefetch)
         self._hooks.append(self._runner)
 
+    @torch._disable_dynamo  # torch.compile cannot trace the hooks; this form imports it lazily
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module. All ranks call this, also to evaluate."""
         self._require_wrapped()
@@ -51,6 +52,11 @@ def _check_settings(module: Any, stage: Any, prefetch: Any) -> None:
         raise ValueError(f"stage must be 2 or 3, not {stage!r}{hint}")
     if not isinstance(prefetch, int) or prefetch < 0:
         raise ValueError(f"prefetch must be a whole number from 0 up, not {prefetch!r}")
-    parts = module.modules() if isinstance(module, nn.Module) else ()
+    parts = list(module.modules()) if isinstance(module, nn.Module) else []
     if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
         raise TypeError("TorchScript runs no hooks, so shard the module that it was made from")
+    if stage == 3 and any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in parts):
+        raise TypeError(
+            "torch.compile cannot trace the hooks of stage 3: shard the module that was compiled, "
+            "or give that to collab.training.compile"
+        )
