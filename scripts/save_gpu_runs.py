@@ -9,7 +9,7 @@ from pathlib import Path
 
 import collab
 from collab.communication import devices
-from collab.costs import parse_bytes
+from collab.costs.units import parse_bytes
 from collab.experiments.gpu_runs import FOLDER
 
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import collab
-from collab.costs import Link, parse_bytes
+from collab.costs import Link
+from collab.costs.units import parse_bytes
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _MOST_SIZES = 1000

@@ -2,6 +2,5 @@
 
 from collab.cluster.cluster import Cluster
 from collab.cluster.entry import connect, start
-from collab.cluster.shipping import Ref
 
-__all__ = ["Cluster", "Ref", "connect", "start"]
+__all__ = ["Cluster", "connect", "start"]

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from collab.cluster.shipping import Ref
 from collab.compression import METHODS
 from collab.compression.compressor import require_count
-from collab.costs import Link, parse_bytes
+from collab.costs import Link
+from collab.costs.units import parse_bytes
 from collab.experiments import bucket_timing
 from collab.experiments.arguments import distinct, require_cluster
 from collab.experiments.bars import progress_bar

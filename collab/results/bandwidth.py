@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from collab.costs import algorithm_bandwidth, bus_bandwidth, format_bytes, parse_bytes
+from collab.costs import algorithm_bandwidth, bus_bandwidth, format_bytes
+from collab.costs.units import parse_bytes
 from collab.results import provenance
 from collab.results.curves import Curve, Wording, split
 from collab.results.fitting import fit_curve

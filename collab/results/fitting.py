@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from collab.costs import Cost, cost
-from collab.costs.formulas import FORMULAS
+from collab.costs import cost
+from collab.costs.formulas import FORMULAS, Cost
 from collab.results.curves import Curve
 
 Formula = Callable[[float, int], Cost]

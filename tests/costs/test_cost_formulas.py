@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from collab.costs import Cost, algorithm_bandwidth, bus_bandwidth, cost
-from collab.costs.formulas import FORMULAS
+from collab.costs import algorithm_bandwidth, bus_bandwidth, cost
+from collab.costs.formulas import FORMULAS, Cost
 
 
 def test_a_megabyte_in_a_millisecond_on_four_ranks():

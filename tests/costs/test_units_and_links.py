@@ -5,15 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from collab.costs import (
-    Link,
-    format_bytes,
-    format_seconds,
-    parse_bandwidth,
-    parse_bytes,
-    parse_seconds,
-)
+from collab.costs import Link, format_bytes, format_seconds
 from collab.costs.links import PRESETS
+from collab.costs.units import parse_bandwidth, parse_bytes, parse_seconds
 
 
 def test_sizes():

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from collab.algorithms.cases import COLLECTIVES, granule
 from collab.communication import Communicator
 from collab.compression.compressor import describe, is_compressor
-from collab.costs import Link, format_bytes, parse_bytes
+from collab.costs import Link, format_bytes
+from collab.costs.units import parse_bytes
 from collab.errors import LinkWarning, RankError
 from collab.experiments.bandwidth_sweep import resources, timing
 from collab.experiments.bandwidth_sweep.methods import is_one_shot, name_of_algorithm

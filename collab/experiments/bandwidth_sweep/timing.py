@@ -15,7 +15,8 @@ from collab.algorithms.counting import Watched, own_log, tally
 from collab.algorithms.limits import time_limit
 from collab.communication import Communicator, from_torch, init_torch
 from collab.compression.compressor import to_host
-from collab.costs import Cost, Link, cost
+from collab.costs import Link, cost
+from collab.costs.formulas import Cost
 from collab.experiments.bandwidth_sweep import methods
 
 TRANSPORTS: dict[str, dict[str, Any]] = {

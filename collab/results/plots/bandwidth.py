@@ -8,8 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from collab.costs import Link, format_bandwidth, format_seconds
+from collab.costs import Link, format_seconds
 from collab.costs.bandwidth import bus_factor
+from collab.costs.units import format_bandwidth
 from collab.results import provenance
 from collab.results.bandwidth import WORDING, BandwidthResult
 from collab.results.curves import Curve

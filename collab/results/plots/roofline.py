@@ -2,7 +2,7 @@
 
 from matplotlib.axes import Axes
 
-from collab.costs import format_bandwidth
+from collab.costs.units import format_bandwidth
 from collab.results import provenance
 from collab.results.plots.colours import line_styles
 from collab.results.plots.frame import Frame, bytes_along_x, literal, log_ticks

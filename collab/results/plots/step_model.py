@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.axes import Axes
 
-from collab.costs import format_bandwidth, format_seconds
+from collab.costs import format_seconds
+from collab.costs.units import format_bandwidth
 from collab.results import provenance
 from collab.results.curves import Curve, Wording, split
 from collab.results.plots.colours import line_styles, without_needless_marker

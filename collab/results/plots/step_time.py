@@ -9,7 +9,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from collab.costs import format_bandwidth, format_seconds
+from collab.costs import format_seconds
+from collab.costs.units import format_bandwidth
 from collab.results import provenance
 from collab.results.plots.colours import GREY, line_styles
 from collab.results.plots.frame import Frame, literal

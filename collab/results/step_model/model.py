@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from collab.costs import Cost, cost, format_seconds, parse_seconds
+from collab.costs import cost, format_seconds
+from collab.costs.formulas import Cost
+from collab.costs.units import parse_seconds
 from collab.results import provenance
 from collab.results.result import Result
 

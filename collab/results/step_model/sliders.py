@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from collab.costs import format_bandwidth
+from collab.costs.units import format_bandwidth
 from collab.results import export, provenance
 from collab.results.plots.colours import BLACK, colours_of
 from collab.results.result import Result

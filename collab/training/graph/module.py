@@ -13,6 +13,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from collab.communication import places
 from collab.errors import MismatchError
 from collab.experimental import History, tracing
+from collab.training import owners
 from collab.training.graph import backend
 from collab.training.graph.options import Options, Size, names_matching, size_of
 from collab.training.graph.program import SAME_GRAPH, Context
@@ -42,6 +43,7 @@ def compile(
     or more are freed at their last use; None for none. Each `sync_` switch waits at that point
     for all that is under way, to help find a race or to time a step without overlap.
     """
+    module = owners.unwrapped(module, comm)
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     if stage not in (2, 3):
