@@ -1,9 +1,30 @@
-"""Runs a module's `main` with less work in its imports: python boot.py MODULE [ARGUMENTS]."""
+"""Runs a controller's or an engine's `main`: python boot.py MODULE [ARGUMENTS].
+
+It mends two things in ipyparallel's start: slow imports, and a race for ports.
+"""
 
 import gc
+import socket
 import sys
 from importlib import import_module, metadata
 from typing import Any
+
+_placeholders: list[socket.socket] = []
+
+
+def reserve_ports(count: int) -> list[int]:
+    """Ports that the system gives to nobody else, and that ZeroMQ can still bind.
+
+    ipyparallel frees the ports it has chosen, and another cluster may be given them meanwhile.
+    """
+    ports = []
+    for _ in range(count):
+        placeholder = socket.socket()
+        placeholder.bind(("", 0))  # it never listens
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        _placeholders.append(placeholder)
+        ports.append(placeholder.getsockname()[1])
+    return ports
 
 
 def main() -> None:
@@ -19,6 +40,7 @@ def main() -> None:
     metadata.entry_points = entry_points
     module = import_module(sys.argv.pop(1))
     metadata.entry_points, importing = find, False
+    vars(import_module("ipyparallel.util"))["select_random_ports"] = reserve_ports
     gc.freeze()
     gc.enable()
     module.main()

@@ -87,7 +87,12 @@ class LocalEngines(Engines):
             # Only now, so that loading ipyparallel here overlaps with the engines' start.
             from collab.cluster.client import Client
 
-            self.client = Client(self._await("the controller", self._processes.connection))
+            connection = self._await("the controller", self._processes.connection)
+            try:
+                self.client = Client(connection)
+            except TimeoutError:
+                ending = self._processes.ending()
+                raise self._failure(ending or "The controller does not answer.") from None
             self._await(f"{n} engines", lambda: len(self.client.ids) >= n)
             self._enrol(self.client.ids)
             self._engine_processes = [psutil.Process(who["pid"]) for who in self.ranks]

@@ -20,7 +20,7 @@ from traitlets import Unicode
 from collab.cluster import slurm
 from collab.cluster.jobs import JobFolder, excerpt, read_log, write_atomically
 from collab.cluster.nodes import Nodes
-from collab.cluster.processes import import_path
+from collab.cluster.processes import CONTROLLER, import_path
 from collab.errors import ClusterError
 
 
@@ -46,7 +46,7 @@ class Controller(ipp.LocalControllerLauncher):
     """Listens on the profile's interface and no other, and never in the clear beyond loopback."""
 
     entrypoint_name = f"{__name__}.Controller"  # how `ipcluster stop` finds the class again
-    controller_cmd: ClassVar = [sys.executable, "-P", "-m", "ipyparallel.controller"]
+    controller_cmd: ClassVar = list(CONTROLLER)
     _is_exposed = False
 
     def start(self) -> None:

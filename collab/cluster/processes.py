@@ -25,6 +25,9 @@ _CONTROLLER_FLAGS = (
 )
 # -P, since a learner's random.py in the working folder must not break the start.
 PYTHON = (sys.executable, "-P")
+_BOOT = (*PYTHON, str(Path(__file__).with_name("boot.py")))
+CONTROLLER = (*_BOOT, "ipyparallel.controller.app")
+_ENGINE = (*_BOOT, "collab.cluster.engine")
 
 
 class Supervised:
@@ -82,11 +85,11 @@ class Processes(Supervised):
         super().__init__()
         commands = {
             "controller": [
-                *_main_of("ipyparallel.controller.app"),
+                *CONTROLLER,
                 f"--profile-dir={self.folder}",
                 *_CONTROLLER_FLAGS,
             ],
-            "engines": launcher.command(n, *_main_of("collab.cluster.engine"), str(self.folder)),
+            "engines": launcher.command(n, *_ENGINE, str(self.folder)),
         }
         environment = launcher.environment(n, device)
         environment["IPYTHONDIR"] = str(self.folder)
@@ -113,7 +116,3 @@ def import_path() -> dict[str, str]:
 def read_connection(folder: Path, role: str) -> dict[str, Any] | None:
     """The controller's addresses and key, once it has written them."""
     return read_json(folder / "security" / f"ipcontroller-{role}.json")
-
-
-def _main_of(module: str) -> tuple[str, ...]:
-    return (*PYTHON, str(Path(__file__).with_name("boot.py")), module)

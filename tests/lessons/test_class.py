@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -79,3 +80,25 @@ def test_two_students_clusters_do_not_collide(uids):
         ask(first, "cluster.restart()")
         ask(second, "cluster.stop()")
         assert ask(first, "cluster.run(lambda comm: comm.allreduce(3))") == [6, 6]
+
+
+# With so few ports, controllers that let go of those they had chosen would take each other's.
+CROWDED = """
+ip link set lo up && echo 40000 40399 > /proc/sys/net/ipv4/ip_local_port_range || exit 1
+for student in 1 2 3 4; do "$@" & done
+wait
+"""
+ONE_SUM = """
+import collab
+with collab.start(1, "cpu") as cluster:
+    print(cluster.run(lambda comm: comm.allreduce(7))[0], end="")
+"""
+
+
+def test_a_class_that_starts_at_once_does_not_race_for_ports(run_job):
+    if not shutil.which("unshare") or run_job(["unshare", "-rn", "ip", "link"]).returncode:
+        pytest.skip("needs a network namespace")
+    done = run_job(
+        ["unshare", "-rn", "sh", "-c", CROWDED, "sh", sys.executable, "-c", ONE_SUM], 200
+    )
+    assert done.stdout == "7777", done.stderr
