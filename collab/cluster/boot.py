@@ -1,12 +1,14 @@
 """Runs a controller's or an engine's `main`: python boot.py MODULE [ARGUMENTS].
 
-It mends two things in ipyparallel's start: slow imports, and a race for ports.
+It mends ipyparallel's start: slow imports, a needless pause, and a race for ports.
 """
 
 import gc
 import socket
 import sys
+import time
 from importlib import import_module, metadata
+from types import SimpleNamespace
 from typing import Any
 
 _placeholders: list[socket.socket] = []
@@ -41,6 +43,9 @@ def main() -> None:
     module = import_module(sys.argv.pop(1))
     metadata.entry_points, importing = find, False
     vars(import_module("ipyparallel.util"))["select_random_ports"] = reserve_ports
+    if module.__name__ == "ipyparallel.controller.app" and "--nodb" in sys.argv:
+        # Its one pause follows the opening of its database, and all the engines wait for it.
+        vars(module)["time"] = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
     gc.freeze()
     gc.enable()
     module.main()
