@@ -48,3 +48,17 @@ def test_processes_that_start_together_compile_once(tmp_path, writable):
     assert ready == ["ready\n"] * 2 and answers == ("42", "42")
     assert sorted(misses) == ["0", "1"]
     assert ("__pycache__" if writable else "collab-numba") in folders[0]
+
+
+def test_a_changed_helper_is_compiled_again(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from collab.compression.vector.jit import kernel\n"
+        "from helpers import factor\n"
+        "print(kernel(lambda x: factor() * x)(21))\n"
+    )
+    for factor in (2, 10):
+        (tmp_path / "helpers.py").write_text(
+            f"from collab.compression.vector.jit import helper\nfactor = helper(lambda: {factor})\n"
+        )
+        said = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
+        assert int(said) == factor * 21

@@ -4,6 +4,7 @@ import fcntl
 import os
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,10 +28,9 @@ def helper(function: Callable) -> Any:
 
 
 def kernel(function: Callable) -> Any:
-    """Compile on demand, release the GIL, and keep the machine code on disk.
-
-    Numba notices a change in the kernel's own file only: after editing a helper, touch that file.
-    """
+    """Compile on demand, release the GIL, and keep the machine code on disk."""
+    # Numba notices a change in the kernel's own file only, but names the cached code after this.
+    function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
     # Numba caches beside the source or, failing that, in the home directory.
     with suppress(RuntimeError):
         return numba.njit(function, cache=True, **_OPTIONS)
@@ -42,6 +42,13 @@ def kernel(function: Callable) -> Any:
         return numba.njit(function, **_OPTIONS)
     finally:
         numba.config.CACHE_DIR = configured
+
+
+@cache
+def _digest(folder: Path) -> str:
+    """Of the sources that a kernel in `folder` may take its helpers from."""
+    sources = sorted([*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")])
+    return f"{zlib.crc32(b''.join(map(Path.read_bytes, sources))):08x}"
 
 
 def compile_once(dispatcher: Any, *arguments: Any) -> None:
