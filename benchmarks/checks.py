@@ -1,15 +1,14 @@
-"""What a call costs: with checks, without them, in lockstep, and as a raw mpi4py call.
+"""What a call costs: with checks, without them, in lockstep, and as a raw mpi4py or NCCL call.
 
-python benchmarks/checks.py [--ranks 2]
+python benchmarks/checks.py [--ranks 2] [--device cuda]
 """
 
 import argparse
 import statistics
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
-
-import numpy as np
 
 import collab
 from collab.costs.units import format_bytes
@@ -17,41 +16,67 @@ from collab.costs.units import format_bytes
 ROUNDS = 41
 
 
-def measure(comm: Any, size: int) -> dict[str, list[float]]:
-    """Seconds per allreduce. The ways take turns, so that they all see the same noise."""
+@contextmanager
+def raw_allreduce(comm: Any, x: Any) -> Iterator[Callable[[], None]]:
+    """The library's own call. On GPUs, NCCL's environment must have been set by a call of ours."""
     from mpi4py import MPI
 
-    x, calls = (
-        np.zeros(size // 4, np.float32),
-        max(200 * 2**14 // (size + 2**14), 2**25 // max(size, 2**22), 1),
-    )
+    if comm.device == "cpu":
+        yield lambda: comm.mpi.Allreduce(MPI.IN_PLACE, x)
+        return
+    from cupy.cuda import get_current_stream, nccl
+
+    unique_id = comm.mpi.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
+    raw = nccl.NcclCommunicator(comm.size, unique_id, comm.rank)
+    where, stream = x.data.ptr, get_current_stream().ptr
+    yield lambda: raw.allReduce(where, where, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
+    raw.destroy()
+
+
+def measure(comm: Any, size: int) -> dict[str, list[float]]:
+    """Seconds per allreduce. The ways take turns, so that they all see the same noise."""
+    on_gpu = comm.device != "cpu"
+    wait = comm.xp.cuda.Device().synchronize if on_gpu else lambda: None
+    x = comm.xp.zeros(size // 4, "float32")
+    calls = max(200 * 2**14 // (size + 2**14), 2**25 // max(size, 2**22), 1)
 
     def ours() -> None:
         comm.allreduce(x)
 
-    ways = {
-        "checked": (nullcontext, ours),
-        "check=False": (lambda: comm.using(check=False), ours),
-        "lockstep": (comm.lockstep, ours),
-        "mpi4py": (nullcontext, lambda: comm.mpi.Allreduce(MPI.IN_PLACE, x)),
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(ROUNDS):
-        for name, (context, call) in ways.items():
-            with context():
-                call()
-                began = time.perf_counter()
-                for _ in range(calls):
-                    call()
-                elapsed = time.perf_counter() - began
-            seconds[name].append(comm.allreduce(elapsed, "max") / calls)
+    def timed(call: Callable[[], None]) -> float:
+        call()
+        wait()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        wait()
+        return (time.perf_counter() - began) / calls
+
+    with comm.using(transport="nccl" if on_gpu else "mpi"):
+        ours()
+        wait()
+        with raw_allreduce(comm, x) as raw:
+            ways = {
+                "checked": (nullcontext, ours),
+                "check=False": (lambda: comm.using(check=False), ours),
+                "lockstep": (comm.lockstep, ours),
+                "raw NCCL" if on_gpu else "mpi4py": (nullcontext, raw),
+            }
+            seconds: dict[str, list[float]] = {name: [] for name in ways}
+            for _ in range(ROUNDS):
+                for name, (context, call) in ways.items():
+                    with context():
+                        mine = timed(call)
+                    seconds[name].append(max(comm.mpi.allgather(mine)))
     return seconds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
-    with collab.start(parser.parse_args().ranks, "cpu") as cluster:
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    with collab.start(options.ranks, options.device) as cluster:
         print(cluster)
         for size in (8, 4 << 20, 16 << 20, 64 << 20):
             seconds = cluster.run(measure, size)[0]
