@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from collab.training.data_parallel.lane import WAITING, AtEndOfBackward, Lane
+from collab.training.backward import AtEndOfBackward, after_backward, in_backward
+from collab.training.data_parallel.lane import WAITING, Lane
 from collab.training.data_parallel.reducers import BucketReducers, Layout, check_reducer
 
 _Pending = list[tuple["torch.futures.Future[Tensor]", Tensor]]
@@ -41,7 +42,7 @@ class HookState(BucketReducers):
             self._abort(self._pending)
         if self._pending is None:
             self._pending = []
-            if _in_backward():
+            if in_backward():  # not so for a rank that has run out of data inside DDP's `join`
                 # A nested backward pass may end first, so only the last bucket means success.
                 AtEndOfBackward(lambda: None, partial(self._abort, self._pending))
         self._pending.append((done, flat))
@@ -100,7 +101,7 @@ def _reduce_bucket(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
         with state.comm.uninterrupted():
             done = state._send(bucket)
     except BaseException as fault:
-        if not _in_backward():
+        if not in_backward():
             raise
         _raise_after_backward(fault)
     if done is None:
@@ -110,11 +111,6 @@ def _reduce_bucket(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     return done
 
 
-def _in_backward() -> bool:
-    """Not so for a rank that has run out of data inside DDP's `join`."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def _raise_after_backward(fault: BaseException) -> None:
     """An exception from a hook would leave DDP half-way through its buckets, and unusable."""
 
@@ -122,5 +118,4 @@ def _raise_after_backward(fault: BaseException) -> None:
         raise fault
 
     # DDP has yet to queue its own last callback. Queueing twice puts this one behind it.
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(throw))
+    after_backward(lambda: after_backward(throw))

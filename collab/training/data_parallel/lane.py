@@ -8,7 +8,6 @@ model itself makes in the meantime.
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
@@ -174,26 +173,3 @@ def _explained(error: BaseException) -> BaseException:
     explained = PeerError(f"the backward pass failed on {who}, so no rank has the mean gradients")
     explained.root_cause = str(explained)
     return explained
-
-
-class AtEndOfBackward:
-    """Calls `succeeded` when the running backward pass ends, or `failed` if that raises.
-
-    Autograd has no callback for a failure. It only drops the ones that were queued, just before
-    backward() raises, and that is noticed here.
-    """
-
-    def __init__(self, succeeded: Callable[[], None], failed: Callable[[], None]) -> None:
-        self._succeeded = succeeded
-        self._failed: Callable[[], None] | None = failed
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.queue_callback(self)
-
-    def __call__(self) -> None:
-        self._failed = None
-        self._succeeded()
-
-    def __del__(self) -> None:
-        if self._failed is not None:
-            with suppress(KeyboardInterrupt):  # an exception is on its way already
-                self._failed()

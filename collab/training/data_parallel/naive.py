@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from collab.training import owners
+from collab.training.backward import after_backward, backward_id
 from collab.training.data_parallel.replica import Averager, Replica
 
 
@@ -26,10 +27,9 @@ class _OneByOne(Averager):
     _backward = None
 
     def on_gradient(self, number: int) -> None:
-        if (backward := torch._C._current_graph_task_id()) != self._backward:
+        if (backward := backward_id()) != self._backward:
             self._backward = backward
-            engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(self._average)  # runs when this backward pass ends
+            after_backward(self._average)
 
     @torch.no_grad()
     def _average(self) -> None:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from collab.costs.units import parse_bytes
 from collab.training import checkpoint, owners
+from collab.training.backward import AtEndOfBackward
 from collab.training.data_parallel import buckets
-from collab.training.data_parallel.lane import WAITING, AtEndOfBackward, Lane
+from collab.training.data_parallel.lane import WAITING, Lane
 from collab.training.data_parallel.reducers import BucketReducers, check_reducer
 from collab.training.data_parallel.replica import OUTPUT, Averager, Replica
 

@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from collab.training.backward import in_backward
 from collab.training.zero.parameter import Hidden, ShardedParameter
 from collab.training.zero.registry import Entries, Registry, batches
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class Gatherer:

@@ -7,12 +7,12 @@ from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from collab.errors import MismatchError
-from collab.training.zero.gathering import Gatherer, in_backward
+from collab.training.backward import after_backward, in_backward
+from collab.training.zero.gathering import Gatherer
 from collab.training.zero.gradients import AsTheyCome, InAgreedOrder
 from collab.training.zero.registry import Registry
 
@@ -106,7 +106,7 @@ class Hooks:
 
         # Autograd holds the only reference, and drops it if the pass fails.
         self._ending, self._unfinished = weakref.ref(end), True
-        torch.autograd.Variable._execution_engine.queue_callback(end)
+        after_backward(end)
         self._gradients.follow_zero_grad()
         self._gradients.begin()
         if self._gatherer:

@@ -1,0 +1,42 @@
+"""The running backward pass, which torch tells about only through private names."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+
+def backward_id() -> int:
+    """Another number for each pass, and -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running pass ends. If the pass fails, the callback is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class AtEndOfBackward:
+    """Calls `succeeded` when the running backward pass ends, or `failed` if that raises.
+
+    Autograd has no callback for a failure. It only drops the ones that were queued, just before
+    backward() raises, and that is noticed here.
+    """
+
+    def __init__(self, succeeded: Callable[[], None], failed: Callable[[], None]) -> None:
+        self._succeeded = succeeded
+        self._failed: Callable[[], None] | None = failed
+        after_backward(self)
+
+    def __call__(self) -> None:
+        self._failed = None
+        self._succeeded()
+
+    def __del__(self) -> None:
+        if self._failed is not None:
+            with suppress(KeyboardInterrupt):  # an exception is on its way already
+                self._failed()
