@@ -64,6 +64,12 @@ def require_compressor(candidate: object) -> None:
         )
 
 
+def require_communicator(comm: Any, place: str, needs: str = "allreduce") -> None:
+    """`place` is the argument's position in words, and `needs` what the caller will use."""
+    if not hasattr(comm, needs):
+        raise TypeError(f"the {place} argument is the communicator, not {comm!r:.60}")
+
+
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

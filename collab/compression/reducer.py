@@ -12,7 +12,7 @@ import numpy as np
 from collab.communication.arrays import Operand, to_float32
 from collab.communication.dtypes import FLOATS, Array
 from collab.compression.clock import CodecClock
-from collab.compression.compressor import require_count, to_host
+from collab.compression.compressor import require_communicator, require_count, to_host
 from collab.compression.saved import from_bytes, require_saved_by, to_bytes
 from collab.compression.scheme import Job, Scheme, State, all_finite
 
@@ -87,8 +87,7 @@ class FeedbackReducer(ABC):
     _replicated: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, comm: Any, settings: str, keep: tuple[bool, bool], seed: int) -> None:
-        if not hasattr(comm, "allgather"):
-            raise TypeError(f"the first argument is the communicator, not {comm!r}")
+        require_communicator(comm, "first", "allgather")
         require_count("seed", seed, least=0)
         self.comm = comm
         self._settings, self._keep, self._seed = settings, keep, int(seed)

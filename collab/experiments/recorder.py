@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from collab.cluster.services import post
-from collab.compression.compressor import require_count
+from collab.compression.compressor import require_communicator, require_count
 
 _POST_SECONDS = 0.5
 
@@ -47,8 +47,7 @@ class Recorder:
     def __init__(
         self, comm: Any, method: str, reducer: Any = None, *, seed: int = 0, lr: float | None = None
     ) -> None:
-        if not hasattr(comm, "bytes_sent"):
-            raise TypeError(f"the first argument is the communicator, not {comm!r:.60}")
+        require_communicator(comm, "first", "bytes_sent")
         if not (isinstance(method, str) and method):
             raise TypeError(f"the second argument is a name for the legend, not {method!r:.60}")
         require_count("seed", seed, least=0)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.compression.compressor import require_communicator
+
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 #: Keywords that may be given their default, but cannot be switched on.
 _REFUSED = {
@@ -35,8 +37,7 @@ def refuse_unknown(optimizer: str, options: dict[str, Any]) -> None:
 
 def route(comm: Any, backend: str | None, cuda_aware: bool) -> dict[str, Any]:
     """DeepSpeed's choice of backend, as keywords for `comm.using`."""
-    if not hasattr(comm, "allreduce"):
-        raise TypeError(f"the second argument is the communicator, not {comm!r}")
+    require_communicator(comm, "second")
     if backend not in (None, "mpi", "nccl"):
         raise ValueError(
             f"comm_backend_name must be 'mpi', 'nccl' or None, not {backend!r}: collab has no "

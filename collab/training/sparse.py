@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from collab.communication.arrays import Operand
+from collab.compression.compressor import require_communicator
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -18,8 +19,7 @@ def sparse_allreduce(indices: Any, values: Any, comm: Any, op: str = "sum") -> t
     row many times. `op` is `sum` or `mean`. The arguments are left as they are, and the results
     are new arrays of their kind, with the same bits on every rank.
     """
-    if not hasattr(comm, "allgatherv"):
-        raise TypeError(f"the third argument is the communicator, not {comm!r}")
+    require_communicator(comm, "third", "allgatherv")
     if op not in ("sum", "mean"):
         raise ValueError(f"op must be 'sum' or 'mean', not {op!r}")
     given = Operand(indices, name="indices"), Operand(values, name="values")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from collab.compression import ExactMean, as_reducer
-from collab.compression.compressor import require_count
+from collab.compression.compressor import require_communicator, require_count
 from collab.training import checkpoint
 from collab.training.channel import error_norms
 
@@ -21,8 +21,7 @@ Layout = tuple[int, ...]
 
 def check_reducer(comm: Any, spec: Any, seed: int, place: str) -> None:
     """Refuse bad arguments before anything is sent."""
-    if not hasattr(comm, "allreduce"):
-        raise TypeError(f"the {place} argument is the communicator, not {comm!r:.60}")
+    require_communicator(comm, place)
     require_count("seed", seed, least=0)
     as_reducer(comm, spec)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from collab.compression.compressor import require_communicator
 from collab.training import owners
 from collab.training.replicas import make_equal
 
@@ -29,8 +30,7 @@ class Averager(ABC):
     def __init__(self, module: nn.Module, comm: Any, name: str, settings: Hashable = None) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"the first argument is a torch module, not {module!r:.60}")
-        if not hasattr(comm, "allreduce"):
-            raise TypeError(f"the second argument is the communicator, not {comm!r:.60}")
+        require_communicator(comm, "second")
         named = _parameters_with_gradients(module)
         self.comm, self.names, self.params = comm, list(named), list(named.values())
         self.syncing, self.closed = True, False

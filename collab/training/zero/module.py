@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from collab.communication.symmetric import SymmetricWorkspace
+from collab.compression.compressor import require_communicator
 from collab.training import owners
 from collab.training.replicas import make_equal
 from collab.training.zero import checkpoint, requirements
@@ -27,7 +28,7 @@ class ShardedModule(nn.Module):
         self, module: nn.Module, comm: Any, *, stage: int, symmetric: bool = False
     ) -> None:
         super().__init__()
-        requirements.require_communicator(comm)
+        require_communicator(comm, "second", "reduce_scatter")
         if not isinstance(module, nn.Module) or getattr(module, "_is_wrapper", False):
             raise TypeError(f"module must be a plain torch.nn.Module, not {type(module).__name__}")
         if symmetric and stage != 3:

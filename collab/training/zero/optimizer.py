@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from collab.compression.compressor import require_communicator
 from collab.training.replicas import make_equal
 from collab.training.zero import checkpoint, requirements
 from collab.training.zero.registry import Registry
@@ -26,7 +27,7 @@ class ShardedOptimizer(Optimizer):
     def __init__(
         self, params: ParamsT, comm: Any, optimizer_class: Callable[..., Optimizer], **kwargs: Any
     ) -> None:
-        requirements.require_communicator(comm)
+        require_communicator(comm, "second", "reduce_scatter")
         requirements.require_elementwise(optimizer_class)
         self.comm, self.registry = comm, Registry([], comm, resident=True)
         self.local = optimizer_class([{"params": []}], **kwargs)

@@ -14,11 +14,6 @@ from collab.training.zero.parameter import Hidden
 _NEED_WHOLE_TENSORS = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "CompressedOptimizer")
 
 
-def require_communicator(comm: Any) -> None:
-    if not hasattr(comm, "reduce_scatter"):
-        raise TypeError(f"the second argument is the communicator, not {comm!r:.60}")
-
-
 def require_shardable(named: Sequence[tuple[str, Tensor]]) -> None:
     if not named:
         raise ValueError("there are no parameters to shard")
