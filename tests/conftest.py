@@ -1,5 +1,6 @@
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -88,6 +89,15 @@ def run_job():
         return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
 
     return run
+
+
+@pytest.fixture
+def only_loopback(run_job):
+    """The words before a command that give it a network of its own, with only loopback."""
+    words = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or run_job([*words, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    return words
 
 
 @pytest.fixture

@@ -114,16 +114,16 @@ EVERY = [example for page in manual.PAGES for example in manual.examples(page)]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", [e for e in EVERY if e.is_script], ids=lambda e: e.place)
-def test_a_script_runs_under_its_launcher(example, mpiexec, run_job, tmp_path, monkeypatch):
+def test_a_script_runs_under_its_launcher(
+    example, mpiexec, run_job, tmp_path, monkeypatch, request
+):
     launcher, _, n = example.how.split()
     monkeypatch.chdir(tmp_path)
     if launcher == "mpiexec":
         done = mpiexec(int(n), example.code)
     else:
         # torchrun's store listens on every interface, so it gets a network with only loopback.
-        isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if not shutil.which("unshare") or run_job([*isolated, "true"]).returncode:
-            pytest.skip("needs a network namespace")
+        isolated = request.getfixturevalue("only_loopback")
         Path("job.py").write_text(example.code)
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={n}"]
         command = [*isolated, *torchrun, "--master-addr=127.0.0.1", "job.py"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -84,7 +83,7 @@ def test_two_students_clusters_do_not_collide(uids):
 
 # With so few ports, controllers that let go of those they had chosen would take each other's.
 CROWDED = """
-ip link set lo up && echo 40000 40399 > /proc/sys/net/ipv4/ip_local_port_range || exit 1
+echo 40000 40399 > /proc/sys/net/ipv4/ip_local_port_range || exit 1
 for student in 1 2 3 4; do "$@" & done
 wait
 """
@@ -95,10 +94,6 @@ with collab.start(1, "cpu") as cluster:
 """
 
 
-def test_a_class_that_starts_at_once_does_not_race_for_ports(run_job):
-    if not shutil.which("unshare") or run_job(["unshare", "-rn", "ip", "link"]).returncode:
-        pytest.skip("needs a network namespace")
-    done = run_job(
-        ["unshare", "-rn", "sh", "-c", CROWDED, "sh", sys.executable, "-c", ONE_SUM], 200
-    )
+def test_a_class_that_starts_at_once_does_not_race_for_ports(run_job, only_loopback):
+    done = run_job([*only_loopback, "sh", "-c", CROWDED, "sh", sys.executable, "-c", ONE_SUM], 200)
     assert done.stdout == "7777", done.stderr

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import shutil
 import sys
 import textwrap
 import threading
@@ -315,15 +314,18 @@ TORCHRUN_SCRIPT = """
 
 
 @pytest.mark.slow
-def test_under_plain_torchrun(tmp_path, run_job):
+def test_under_plain_torchrun(tmp_path, run_job, only_loopback):
     script = tmp_path / "train.py"
     script.write_text(textwrap.dedent(TORCHRUN_SCRIPT))
     # torchrun's store listens on every interface, so it gets a network with only loopback.
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or run_job([*isolated, "true"]).returncode:
-        pytest.skip("needs a network namespace")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*isolated, *torchrun, "--master-addr=127.0.0.1", "--master-port=29500", str(script)]
+    command = [
+        *only_loopback,
+        *torchrun,
+        "--master-addr=127.0.0.1",
+        "--master-port=29500",
+        str(script),
+    ]
     done = run_job(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("trained") == 2
