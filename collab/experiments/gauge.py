@@ -17,10 +17,10 @@ def memory_in_use(device: str = "cpu") -> int:
     Only differences mean much, since Python and its libraries are counted too.
     """
     gc.collect()
-    return reading(str(device))
+    return _reading(str(device))
 
 
-def reading(device: str) -> int:
+def _reading(device: str) -> int:
     """The same without collecting garbage, which is slow and which training does not do."""
     if device != "cpu":
         import torch
@@ -34,11 +34,12 @@ def reading(device: str) -> int:
 class Peak:
     """The most that has been held since this was made.
 
-    Linux and CUDA keep that mark themselves. Elsewhere it is the highest `sample`.
+    Linux and CUDA keep that mark themselves, but Linux's can lag by many pages. So it is also
+    never less than a reading taken here, and elsewhere those are all there is.
     """
 
     def __init__(self, device: str) -> None:
-        self._device, self._highest, self._marked = device, reading(device), False
+        self._device, self._highest, self._marked = device, _reading(device), False
         if device != "cpu":
             sys.modules["torch"].cuda.reset_peak_memory_stats(device)
             return
@@ -46,9 +47,14 @@ class Peak:
             Path("/proc/self/clear_refs").write_text("5")  # resets this process's mark
             self._marked = True
 
+    def now(self) -> int:
+        held = _reading(self._device)
+        self._highest = max(self._highest, held)
+        return held
+
     def sample(self, *_: object) -> None:
-        """Call this often, or freed pages that malloc has kept will count as held."""
-        self._highest = max(self._highest, reading(self._device))
+        """A hook to run often, or freed pages that malloc has kept will count as held."""
+        self.now()
 
     def read(self) -> int:
         self.sample()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collab.experiments.gauge import Peak, memory_in_use, reading
+from collab.experiments.gauge import Peak, memory_in_use
 from collab.experiments.training_runs import prepared
 from collab.experiments.workloads import Workload
 
@@ -78,7 +78,7 @@ def _train(comm: Any, stage: int, measured: bool) -> dict[str, int]:
     trained = [param for param in module.parameters() if param.requires_grad]
     hooks += [param.register_post_accumulate_grad_hook(peak.sample) for param in trained]
     task.loss(model(inputs), targets).backward()
-    held = reading(device)  # the formulas' moment: parameters, gradients and Adam's state
+    held = peak.now()  # the formulas' moment: parameters, gradients and Adam's state
     optimizer.step()
     readings = np.array([held - before, peak.read() - before, comm.bytes_sent - sent])
     for hook in hooks:

@@ -1,11 +1,14 @@
 """The memory sweep and its result. How close memory comes to the formulas is a benchmark."""
 
+import mmap
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import collab
 from collab.experiments import Workload, memory
+from collab.experiments.gauge import Peak
 from collab.results import Result
 
 
@@ -30,6 +33,16 @@ def test_counted_bytes_follow_the_formulas(cluster, tmp_path):
     control = table["bytes_sent"] - (table["sent_formula"] - spared)
     assert control.between(-1e-6, 100).all()
     assert (table["peak_bytes"] >= table["held_bytes"]).all()
+
+
+def test_the_peak_is_never_below_a_reading_of_memory_that_is_gone():
+    # Linux counts pages in batches, so its own mark misses most of these.
+    for pages in range(1, 100):
+        peak = Peak("cpu")
+        with mmap.mmap(-1, pages * mmap.PAGESIZE) as block:
+            block[:: mmap.PAGESIZE] = b"x" * pages
+            held = peak.now()
+        assert peak.read() >= held > 0
 
 
 def test_formulas_and_their_plot():
