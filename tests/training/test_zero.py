@@ -1,5 +1,6 @@
 """Every ZeRO stage against one process that trains on the whole batch."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +35,39 @@ def test_clipping_by_other_norms(on_ranks, stage, norm_type):
 @pytest.mark.parametrize("no_sync", [False, True])
 def test_accumulation(on_ranks, stage, no_sync):
     on_ranks(3, check_against_one_process, stage, how={"parts": 2, "no_sync": no_sync})
+
+
+@by_hooks
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_on_the_module_trains_as_on_the_optimizer(on_ranks, stage, set_to_none):
+    def check(comm):
+        trainers = Trainer(comm, None), Trainer(comm, stage)
+        for trainer in trainers:
+            trainer.optimizer.zero_grad = partial(trainer.module.zero_grad, set_to_none)
+            trainer.train(3, parts=2, no_sync=trainer.stage is not None)
+        assert_same_state(*(trainer.state() for trainer in trainers))
+
+    on_ranks(2, check)
+
+
+@by_hooks
+def test_zero_grad_on_a_layer_or_a_copy_clears_no_more_than_that(on_ranks, stage):
+    def check(comm):
+        trainer = Trainer(comm, stage)
+        trainer.loss().backward()
+        shards = dict(trainer.model.named_parameters())
+        filled = {name for name, shard in shards.items() if shard.grad is not None}
+        with trainer.model.gathered() as net:
+            copied = copy.deepcopy(net.down)
+        copied.weight.grad = torch.ones_like(copied.weight)
+        copied.zero_grad()
+        assert copied.weight.grad is None
+        trainer.module.up.zero_grad()
+        assert {name for name in filled if shards[name].grad is None} == {"up.weight", "up.bias"}
+        trainer.model.close()
+        assert not any("zero_grad" in vars(part) for part in trainer.module.modules())
+
+    on_ranks(2, check)
 
 
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {"prefetch": 50}, {"symmetric": True}])

@@ -12,6 +12,7 @@ from collab.compression.compressor import require_communicator
 from collab.training import owners
 from collab.training.replicas import make_equal
 from collab.training.zero import checkpoint, requirements
+from collab.training.zero.clearing import Clearing
 from collab.training.zero.registry import Registry
 
 
@@ -52,6 +53,7 @@ class ShardedModule(nn.Module):
             self.registry.hide_unusable()
             for entry in self.registry.entries:
                 self._parameters[entry.name] = entry.shard
+            self._hooks.append(Clearing(module, self.registry.entries))
             owners.claim(self.parameters(), self)
             self._open = True
             # The module is of no use without its shards, so it keeps them alive.
