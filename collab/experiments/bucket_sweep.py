@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -14,9 +13,9 @@ from collab.costs import Link
 from collab.costs.units import parse_bytes
 from collab.experiments import bucket_timing
 from collab.experiments.arguments import distinct, require_cluster
-from collab.experiments.bars import progress_bar
 from collab.experiments.convergence_sweep import in_words, released
 from collab.experiments.methods import OPTIMIZERS, labelled, makes_optimizer
+from collab.experiments.progress import Points
 from collab.experiments.workloads import check_workload
 
 if TYPE_CHECKING:
@@ -57,26 +56,19 @@ def buckets(
     if cluster.size < 2:
         raise ValueError("a single rank sends nothing, so buckets needs at least two")
 
-    rows: list[dict[str, Any]] = []
     meta: dict[str, Any] = {"kind": "buckets", "environment": cluster.environment}
     with released(cluster):
         about, telling = cluster.run(bucket_timing.prepare, workload, specs)[0]
         names = {label: in_words(spec) for label, spec in specs.items()}
         meta["settings"] = about | {"steps": steps, "methods": names}
-        with progress_bar(steps * len(specs), "buckets", progress) as bar:
-            try:
-                for _, label in product(range(steps), specs):
-                    bar.set_postfix_str(label)
-                    timed = cluster.run(bucket_timing.one_round, label, chosen or telling, link)[0]
-                    rows += [{"method": label, "link": str(link or "")} | row for row in timed]
-                    bar.update()
-            except KeyboardInterrupt:
-                if not rows:
-                    raise
-                meta |= {"interrupted": True, "notes": ["Stopped before all steps were timed."]}
-                warnings.warn(f"{meta['notes'][0]} The result holds the others.", stacklevel=2)
-    points = ["method", "link", "bucket_bytes", "buckets"]
-    table = pd.DataFrame(rows).groupby(points, sort=False, as_index=False).median()
+        rounds = Points(steps * len(specs), meta)
+        with rounds.measuring("buckets", progress):
+            for _, label in product(range(steps), specs):
+                rounds.begin(label)
+                timed = cluster.run(bucket_timing.one_round, label, chosen or telling, link)[0]
+                rounds.finish({"method": label, "link": str(link or "")} | row for row in timed)
+    point = ["method", "link", "bucket_bytes", "buckets"]
+    table = pd.DataFrame(rounds.rows).groupby(point, sort=False, as_index=False).median()
     return Result(table.assign(link_kept_up=table["link_kept_up"] > 0.5), meta)
 
 

@@ -14,9 +14,9 @@ from collab.costs import Link
 from collab.errors import ClusterError, LinkWarning, RankError
 from collab.experiments import room, training_runs
 from collab.experiments.arguments import distinct, require_cluster, require_rate
-from collab.experiments.bars import progress_bar
 from collab.experiments.live import LiveFigure, Runs, notebook
 from collab.experiments.methods import NEED_WARMUP, labelled
+from collab.experiments.progress import progress_bar
 from collab.experiments.recorder import Preview
 from collab.experiments.workloads import Workload, check_workload
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from collab.compression.compressor import require_count
 from collab.experiments import memory_runs
 from collab.experiments.arguments import distinct, require_cluster
-from collab.experiments.bars import progress_bar
 from collab.experiments.convergence_sweep import released
+from collab.experiments.progress import Points
 from collab.experiments.workloads import check_workload
 
 if TYPE_CHECKING:
@@ -53,21 +52,14 @@ def memory(
         if n > cluster.size:
             raise ValueError(f"ranks asks for {n}, and the cluster has {cluster.size}")
 
-    rows: list[dict[str, Any]] = []
     meta: dict[str, Any] = {"kind": "memory", "environment": cluster.environment}
-    with progress_bar(len(counts), "memory", progress) as bar, released(cluster):
+    points = Points(len(counts), meta)
+    with points.measuring("memory", progress), released(cluster):
         settings = meta["settings"] = cluster.run(memory_runs.prepare, workload)[0]
         sizes = {name: settings.pop(name) for name in ("parameter_bytes", "trained_bytes")}
         settings["gauge"] = "resident set" if cluster.device == "cpu" else "CUDA allocations"
-        try:
-            for n in sorted(map(int, counts)):
-                bar.set_postfix_str(f"n = {n}")
-                measured = cluster.run(memory_runs.measure, n, chosen)[0]
-                rows += [{"world_size": n} | row | sizes for row in measured]
-                bar.update()
-        except KeyboardInterrupt:
-            if not rows:
-                raise
-            meta |= {"interrupted": True, "notes": [f"Stopped before {n} ranks had finished."]}
-            warnings.warn(f"{meta['notes'][0]} The result holds the others.", stacklevel=2)
-    return Result(pd.DataFrame(rows), meta)
+        for n in sorted(map(int, counts)):
+            points.begin(f"n = {n}")
+            measured = cluster.run(memory_runs.measure, n, chosen)[0]
+            points.finish({"world_size": n} | row | sizes for row in measured)
+    return Result(pd.DataFrame(points.rows), meta)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from numbers import Real
@@ -19,7 +18,7 @@ from collab.experiments.arguments import require_cluster
 from collab.experiments.bandwidth_sweep import methods as allreduce_methods
 from collab.experiments.bandwidth_sweep import timing
 from collab.experiments.bandwidth_sweep.sweep import labelled, located, whole_sizes
-from collab.experiments.bars import progress_bar
+from collab.experiments.progress import Points
 
 if TYPE_CHECKING:
     from collab.cluster import Cluster
@@ -94,19 +93,12 @@ def roofline(
     alone = {"world_size": 1, "hosts": 1, "shared_gpu": False, "oversubscribed": False, "mpi": None}
     settings = {"methods": list(specs), "sizes": chosen, "seconds": seconds}
     meta = {"kind": "roofline", "environment": cluster.environment | alone, "settings": settings}
-    rows: list[dict[str, Any]] = []
-    with progress_bar(len(chosen), "roofline", progress) as bar:
-        try:
-            for size in chosen:
-                bar.set_postfix_str(format_bytes(size))
-                rows += cluster.run(_measure, specs, size, seconds)[0]
-                bar.update()
-        except KeyboardInterrupt:
-            if not rows:
-                raise
-            meta |= {"interrupted": True, "notes": [f"Interrupted at {format_bytes(size)}"]}
-            warnings.warn(f"{meta['notes'][0]}; the result holds the smaller sizes.", stacklevel=2)
-    return Result(pd.DataFrame(rows), meta)
+    points = Points(len(chosen), meta)
+    with points.measuring("roofline", progress):
+        for size in chosen:
+            points.begin(format_bytes(size))
+            points.finish(cluster.run(_measure, specs, size, seconds)[0])
+    return Result(pd.DataFrame(points.rows), meta)
 
 
 def _resolved(spec: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +9,9 @@ from collab.compression.compressor import require_count
 from collab.costs import Link
 from collab.experiments import step_timing
 from collab.experiments.arguments import distinct, require_cluster
-from collab.experiments.bars import progress_bar
 from collab.experiments.convergence_sweep import in_words, prepare, released
 from collab.experiments.methods import labelled
+from collab.experiments.progress import Points
 from collab.experiments.workloads import check_workload
 
 if TYPE_CHECKING:
@@ -50,24 +49,17 @@ def step_time(
     if cluster.size < 2:
         raise ValueError("a single rank sends nothing, so step_time needs at least two")
 
-    rows: list[dict[str, Any]] = []
     meta: dict[str, Any] = {"kind": "step_time", "environment": cluster.environment}
-    with progress_bar(len(specs), "step time", progress) as bar, released(cluster):
+    points = Points(len(specs), meta)
+    with points.measuring("step time", progress), released(cluster):
         settings = prepare(cluster, workload, specs, steps, 0)
         del settings["warmup"], settings["own_schedule"]
         meta["settings"] = settings | {"methods": {k: in_words(v) for k, v in specs.items()}}
-        try:
-            for label in specs:
-                bar.set_postfix_str(label)
-                measured = cluster.run(step_timing.measure, label, paced, steps)[0]
-                rows += [
-                    {"method": label, "link": str(link), "link_gbit_s": link.bandwidth * 8e-9} | row
-                    for link, row in zip(paced, measured, strict=True)
-                ]
-                bar.update()
-        except KeyboardInterrupt:
-            if not rows:
-                raise
-            meta |= {"interrupted": True, "notes": [f"Stopped before {label} had finished."]}
-            warnings.warn(f"{meta['notes'][0]} The result holds the others.", stacklevel=2)
-    return Result(pd.DataFrame(rows), meta)
+        for label in specs:
+            points.begin(label)
+            measured = cluster.run(step_timing.measure, label, paced, steps)[0]
+            points.finish(
+                {"method": label, "link": str(link), "link_gbit_s": link.bandwidth * 8e-9} | row
+                for link, row in zip(paced, measured, strict=True)
+            )
+    return Result(pd.DataFrame(points.rows), meta)

@@ -15,7 +15,7 @@ from collab.errors import LinkWarning, RankError
 from collab.experiments.bandwidth_sweep import resources, timing
 from collab.experiments.bandwidth_sweep.methods import is_one_shot, name_of_algorithm
 from collab.experiments.bandwidth_sweep.plain_job import PlainJob
-from collab.experiments.bars import progress_bar
+from collab.experiments.progress import Points
 
 if TYPE_CHECKING:
     from collab.results import Result
@@ -81,30 +81,23 @@ def bandwidth(
     meta = {"kind": "bandwidth", "environment": cluster.environment, "settings": settings}
     shared = {"collective": collective, "world_size": cluster.size, "link": str(emulated or "")}
     # Sizes outermost, so that a drift in the machine's speed falls on all methods alike.
-    points = [
+    plan = [
         (label, timing.Point(collective, spec, size, route, emulated, seconds, checks, timeout))
         for size in chosen
         for label, spec, route in _lines(specs, routes)
     ]
-    rows: list[dict[str, Any]] = []
-    try:
-        with progress_bar(len(points), collective, progress) as bar:
-            for label, point in points:
-                bar.set_postfix_str(f"{label}, {format_bytes(point.size)}")
+    points = Points(len(plan), meta)
+    with points.measuring(collective, progress):
+        for label, point in plan:
+            points.begin(f"{label}, {format_bytes(point.size)}")
+            try:
                 measured = cluster.run(timing.measure, point)[0]
-                rows.append({"method": label, "bytes": point.size, **shared, **measured})
-                bar.update()
-    except KeyboardInterrupt:
-        if not rows:
-            raise
-        note = f"Interrupted after {len(rows)} of {len(points)} points"
-        warnings.warn(f"{note}; the result holds those.", stacklevel=2)
-        return _result(rows, meta | {"interrupted": True}, [note])
-    except Exception as error:
-        failure = located(error, label, point.size)
-        failure.result = _result(rows, meta, []) if rows else None  # type: ignore[attr-defined]
-        raise failure from failure.__cause__
-    return _result(rows, meta, [])
+            except Exception as error:
+                failure = located(error, label, point.size)
+                failure.result = _result(points.rows, meta) if points.rows else None  # type: ignore[attr-defined]
+                raise failure from failure.__cause__
+            points.finish([{"method": label, "bytes": point.size, **shared, **measured}])
+    return _result(points.rows, meta)
 
 
 def _lines(specs: dict[str, Any], routes: list[str]) -> list[tuple[str, Any, str]]:
@@ -192,7 +185,7 @@ def located(error: Exception, label: str, size: int) -> Exception:
     return error
 
 
-def _result(rows: list[dict[str, Any]], meta: dict[str, Any], notes: list[str]) -> "Result":
+def _result(rows: list[dict[str, Any]], meta: dict[str, Any]) -> "Result":
     import pandas as pd
 
     from collab.results import Result
@@ -202,6 +195,7 @@ def _result(rows: list[dict[str, Any]], meta: dict[str, Any], notes: list[str]) 
     order = {label: place for place, label in enumerate(meta["settings"]["methods"])}
     table = table.sort_values(["transport", "bytes"])
     table = table.sort_values("method", key=lambda c: c.map(order), kind="stable")
+    notes = list(meta.get("notes", []))
     checked = table.loc[table["checked"], "method"].unique()
     if len(checked) and not table["checked"].all():
         notes.append(
