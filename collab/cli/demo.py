@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import collab
+from collab.files import write_atomically
 
 if TYPE_CHECKING:
     from collab.results import Result
@@ -38,8 +39,6 @@ def _require_writable(folder: Path) -> None:
 
 def _write(result: "Result", stem: Path) -> None:
     import matplotlib
-
-    from collab.results.storage import write_atomically
 
     if result.meta.get("interrupted"):  # half an experiment must not replace a whole one
         raise typer.Exit(_INTERRUPTED)

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 import collab
+from collab.files import write_atomically
 
 _DEFAULT_FOLDER = "collab-lessons"
 # Holds the digest of each file as it was copied, which tells an old copy from an edited one.
@@ -79,7 +80,10 @@ def _lesson_files(source: Path) -> Iterator[str]:
 
 
 def _copy_lessons(source: Path, folder: Path) -> _Outcome:
-    """Copy what is missing, and replace only files that are still exactly as we wrote them."""
+    """Copy what is missing, and replace only files that are still exactly as we wrote them.
+
+    Each is written whole or not at all, as half a lesson would pass for the learner's edit.
+    """
     outcome = _Outcome()
     if folder == source:
         return outcome
@@ -94,18 +98,18 @@ def _copy_lessons(source: Path, folder: Path) -> _Outcome:
         original, target = (source / name).read_bytes(), folder / name
         present = _digest(target.read_bytes()) if target.is_file() else None
         if not os.path.lexists(target):
-            _write(target, original)
+            write_atomically(target, original)
             outcome.copied.append(name)
         elif present != _digest(original):
             if present is None or target.is_symlink() or present != recorded.get(name):
                 outcome.kept.append(name)
                 continue
-            _write(target, original)
+            write_atomically(target, original)
             outcome.refreshed.append(name)
         digests[name] = _digest(original)
     if digests != recorded:
         record = {"version": _RECORD_VERSION, "sha256": digests}
-        _write(folder / _RECORD, json.dumps(record, indent=1).encode())
+        write_atomically(folder / _RECORD, json.dumps(record, indent=1).encode())
     return outcome
 
 
@@ -120,17 +124,6 @@ def _read_record(folder: Path) -> dict[str, str]:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def _write(path: Path, content: bytes) -> None:
-    # All or nothing: half a lesson would pass for the learner's edit and be kept for ever.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _report(outcome: _Outcome, folder: Path) -> None:

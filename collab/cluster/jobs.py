@@ -6,10 +6,11 @@ They may be on different hosts, and a rank that cannot reach the controller can 
 import contextlib
 import json
 import os
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from collab.files import write_privately
 
 # A rank's stages, in order. rank.py writes the first, before it can import this.
 STARTED, JOINED, REGISTERED = "started", "joined", "registered"
@@ -24,7 +25,7 @@ class JobFolder:
         return dict(json.loads((self.path / "plan.json").read_text()))
 
     def write_plan(self, **plan: Any) -> None:
-        write_atomically(self.path / "plan.json", json.dumps(plan).encode())
+        write_privately(self.path / "plan.json", json.dumps(plan).encode())
 
     def state(self) -> dict[str, Any]:
         """`generation` counts the starts; `status` is the launcher's once it has exited; `left`
@@ -33,10 +34,10 @@ class JobFolder:
 
     def write_state(self, **changes: Any) -> None:
         with contextlib.suppress(FileNotFoundError):  # ipcluster has removed the folder
-            write_atomically(self.path / "state.json", json.dumps(self.state() | changes).encode())
+            write_privately(self.path / "state.json", json.dumps(self.state() | changes).encode())
 
     def ask_for_restart(self) -> None:
-        write_atomically(self.path / "restart", b"")
+        write_privately(self.path / "restart", b"")
 
     def restart_is_asked(self) -> bool:
         return "restart" in self._names()
@@ -50,7 +51,7 @@ class JobFolder:
     def report(self, rank: int, host: str, stage: str) -> None:
         with contextlib.suppress(OSError):
             note = json.dumps({"host": host, "stage": stage})
-            write_atomically(self.path / f"rank-{rank}", note.encode())
+            write_privately(self.path / f"rank-{rank}", note.encode())
 
     def reports(self) -> dict[int, dict[str, Any]]:
         names = [name for name in self._names() if name.startswith("rank-")]
@@ -88,14 +89,3 @@ def excerpt(text: str) -> str:
     """Both ends of a long log, since the first rank to fail is the cause and the others follow."""
     lines = [line[:500] for line in text.splitlines()]
     return "\n".join(lines if len(lines) <= 70 else [*lines[:40], "...", *lines[-30:]])
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """All or nothing, and for the user's eyes only."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

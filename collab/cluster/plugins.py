@@ -18,10 +18,11 @@ from tornado.ioloop import PeriodicCallback
 from traitlets import Unicode
 
 from collab.cluster import slurm
-from collab.cluster.jobs import JobFolder, excerpt, read_log, write_atomically
+from collab.cluster.jobs import JobFolder, excerpt, read_log
 from collab.cluster.nodes import Nodes
 from collab.cluster.processes import CONTROLLER, import_path
 from collab.errors import ClusterError
+from collab.files import write_privately
 
 
 @contextmanager
@@ -105,7 +106,7 @@ class _Engines(ipp.EngineLauncher):
         job = JobFolder(profile / "security" / name)
         job.path.mkdir(mode=0o700)
         self.folder, self.output_file = str(job.path), str(profile / "log" / f"{name}.log")
-        write_atomically(Path(self.output_file), b"")
+        write_privately(Path(self.output_file), b"")
         job.write_plan(
             n=n,
             log=self.output_file,
@@ -114,7 +115,7 @@ class _Engines(ipp.EngineLauncher):
             connection=self.connection_files["engine"],
             arguments=[f"--profile-dir={profile}", *self.engine_args],
         )
-        write_atomically(self._script, job_script(nodes, job.path).encode())
+        write_privately(self._script, job_script(nodes, job.path).encode())
         return nodes
 
     @property

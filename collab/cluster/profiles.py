@@ -9,9 +9,9 @@ from pathlib import Path
 from IPython.core.profiledir import ProfileDir
 from IPython.paths import get_ipython_dir
 
-from collab.cluster.jobs import write_atomically
 from collab.cluster.nodes import VERSION, Nodes
 from collab.errors import ClusterError
+from collab.files import write_privately
 
 _NAME = re.compile(r"\w[\w.-]*")
 _ENGINES = {"mpi": "MpiEngines", "slurm": "SlurmEngines"}
@@ -81,9 +81,9 @@ def write(name: str, nodes: Nodes, force: bool = False) -> Path:
     (folder / "security").chmod(0o700)
     for path in changed:
         backups = (path.with_name(f"{path.name}.{number}.bak") for number in range(1, 1 << 20))
-        write_atomically(next(each for each in backups if not each.exists()), path.read_bytes())
+        write_privately(next(each for each in backups if not each.exists()), path.read_bytes())
     for path, text in texts.items():
-        write_atomically(path, text.encode())
+        write_privately(path, text.encode())
     return folder
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
 
+from collab.files import write_atomically
 from collab.results import provenance, storage
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Result:
         """
         from collab.results.export import content
 
-        return storage.write_atomically(path, content(self, Path(path), style, view, options))
+        return write_atomically(path, content(self, Path(path), style, view, options))
 
     def caption(self, *, view: str | None = None, **options: Any) -> str:
         """Words to put under `plot(**options)`: its subject, its finding, and how it was made."""

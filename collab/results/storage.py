@@ -5,8 +5,6 @@ import json
 import math
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from collab.costs import Link
+from collab.files import write_atomically
 
 FORMAT = "collab-result"
 VERSION = 1
@@ -115,29 +114,6 @@ def _decode_column(entry: dict[str, Any]) -> pd.Series:
     if dtype == "str" and pd.Series(dtype="str").dtype == object:  # before pandas 3
         dtype = "object"
     return pd.Series(values, dtype=dtype)
-
-
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> Path:
-    """Afterwards `path` holds either all of `content` or what it held before."""
-    given = Path(path).expanduser()
-    target = given.resolve()
-    if target.exists() and not target.is_file():
-        raise IsADirectoryError(f"{given} is not a file; give the name of a file to write")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".collab-{secrets.token_hex(6)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(given)) from None
-    finally:
-        draft.unlink(missing_ok=True)
-    return given
 
 
 def write(path: str | os.PathLike[str], table: pd.DataFrame, meta: Mapping[str, Any]) -> Path:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pandas as pd
 
 from collab.costs import format_bytes
-from collab.results import provenance, storage
+from collab.files import write_atomically
+from collab.results import provenance
 from collab.results.result import Result
 from collab.results.trace import perfetto, stragglers, summary
 from collab.results.trace.events import SPAN, with_moments
@@ -106,7 +107,7 @@ class TraceResult(Result):
 
     def to_perfetto(self, path: str | PathLike[str]) -> Path:
         """Write a Chrome trace, a JSON file that https://ui.perfetto.dev opens."""
-        return storage.write_atomically(path, perfetto.to_json(self._one_run(), self._notes()))
+        return write_atomically(path, perfetto.to_json(self._one_run(), self._notes()))
 
     def _finding(self, **options: Any) -> str:
         if options.get("view") == "traffic":

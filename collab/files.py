@@ -1,0 +1,39 @@
+"""Writing a file so that it holds either all of the new content or what it held before."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> Path:
+    """For a file that a user names: makes its folder, follows links and keeps its permissions."""
+    given = Path(path).expanduser()
+    target = given.resolve()
+    if target.exists() and not target.is_file():
+        raise IsADirectoryError(f"{given} is not a file; give the name of a file to write")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _replace(target, content, private=False, name=given)
+    return given
+
+
+def write_privately(path: Path, content: bytes) -> None:
+    """For the owner's eyes only. A folder that has been removed is not made again."""
+    _replace(path, content, private=True, name=path)
+
+
+def _replace(target: Path, content: bytes, *, private: bool, name: Path) -> None:
+    draft = target.with_name(f".collab-{secrets.token_hex(6)}.tmp")
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if not private and target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(name)) from None
+    finally:
+        draft.unlink(missing_ok=True)
