@@ -20,6 +20,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def keep_backward_on_this_thread() -> None:
+    """Have a GPU's backward passes run on the calling thread from now on, as the CPU's do.
+
+    On autograd's own thread an interrupt does not reach a call that waits, and a failed pass
+    may be cleaned up after backward() has raised. With one GPU a rank, that thread gains nothing.
+    """
+    torch.autograd.set_multithreading_enabled(False)
+
+
 class AtEndOfBackward:
     """Calls `succeeded` when the running backward pass ends, or `failed` if that raises.
 

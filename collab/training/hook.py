@@ -8,7 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from collab.training.backward import AtEndOfBackward, after_backward, in_backward
+from collab.training.backward import (
+    AtEndOfBackward,
+    after_backward,
+    in_backward,
+    keep_backward_on_this_thread,
+)
 from collab.training.data_parallel.lane import WAITING, Lane
 from collab.training.data_parallel.reducers import BucketReducers, Layout, check_reducer
 
@@ -29,6 +34,7 @@ class HookState(BucketReducers):
 
     def __init__(self, comm: Any, spec: Any, seed: int) -> None:
         check_reducer(comm, spec, seed, "first")
+        keep_backward_on_this_thread()
         self._lane = Lane(comm)
         super().__init__(self._lane.comm, spec, seed, "ddp_hook")
         self._pending: _Pending | None = None

@@ -19,6 +19,7 @@ from collab.costs.units import name_ranks
 
 NOTICE_AFTER = 3.0
 PROBE, DEADLOCK = "probe", "deadlock"
+_OWN_THREADS = "collab-"  # such as the pools for kernels and for NCCL, which are not daemons
 
 
 class StallWatch:
@@ -99,10 +100,18 @@ class StallWatch:
 
 def _another_thread_may_call(cell: Cell) -> bool:
     """A thread that this cell started could still make the call that the others wait for."""
-    me = threading.current_thread()
+    main = threading.main_thread()
+    waiting = {threading.current_thread(), *([main] if _on_autograds_thread() else [])}
     return any(
-        thread is not me
-        and not thread.daemon
-        and (thread not in cell.older_threads or thread is threading.main_thread())
+        thread not in waiting
+        and not (thread.daemon or thread.name.startswith(_OWN_THREADS))
+        and (thread not in cell.older_threads or thread is main)
         for thread in threading.enumerate()
     )
+
+
+def _on_autograds_thread() -> bool:
+    """Autograd runs a GPU's backward pass on a thread of its own, while the caller waits."""
+    torch: Any = sys.modules.get("torch")
+    foreign = isinstance(threading.current_thread(), threading._DummyThread)
+    return bool(foreign and torch and torch._C._current_graph_task_id() != -1)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from collab.compression.compressor import require_communicator
 from collab.training import owners
+from collab.training.backward import keep_backward_on_this_thread
 from collab.training.replicas import make_equal
 
 #: In place of a parameter's number: the backward pass has reached the model's output.
@@ -36,9 +37,10 @@ class Averager(ABC):
         self.syncing, self.closed = True, False
         device = self.params[0].device if self.params else "cpu"
         self.anchor = torch.zeros((), device=device, requires_grad=True)
-        self.lock = threading.RLock()  # autograd has a thread for each device
+        self.lock = threading.RLock()  # backward may be called from another thread
         self._hooks: list[Any] = []
         owners.claim(self.params, self, name)
+        keep_backward_on_this_thread()
         frozen = sum(not param.requires_grad for param in self.params)
         try:
             tensors = [*module.parameters(), *module.buffers()]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from collab.communication.symmetric import SymmetricWorkspace
 from collab.compression.compressor import require_communicator
 from collab.training import owners
+from collab.training.backward import keep_backward_on_this_thread
 from collab.training.replicas import make_equal
 from collab.training.zero import checkpoint, requirements
 from collab.training.zero.clearing import Clearing
@@ -39,6 +40,7 @@ class ShardedModule(nn.Module):
         owners.claim(module.parameters(), self)  # an earlier wrapper is closed
         requirements.require_shardable(named)
         requirements.watch_optimizers()
+        keep_backward_on_this_thread()
         settings = (type(self).__name__, stage, bool(symmetric))
         make_equal(comm, [*module.parameters(), *module.buffers()], settings)
         self._workspace = _workspace_for(module, comm) if symmetric else None
