@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from collab.communication import arrays, devices, transfers
 from collab.communication.arrays import Operand, Scalar
 from collab.communication.calls import Call, Steps
@@ -168,10 +170,17 @@ def _into(move: Any, source: Operand, send: Array, target: Operand, size: int) -
 
 def _apart(source: Operand, send: Array, recv: Array) -> Array:
     """The libraries forbid overlapping buffers, so an input that overlaps the output is copied."""
-    if isinstance(source, Scalar) or not source.xp.may_share_memory(send, recv):
+    if isinstance(source, Scalar) or not _overlap(send, recv):
         return send
     with source.on_stream():
         return send.copy()
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    if isinstance(a, np.ndarray):
+        return np.may_share_memory(a, b)
+    # CuPy's own function takes two views of one torch tensor for separate allocations.
+    return bool(a.data.ptr < b.data.ptr + b.nbytes and b.data.ptr < a.data.ptr + a.nbytes)
 
 
 def ready_mark(like: Operand | None) -> Any:

@@ -143,3 +143,43 @@ def test_the_next_call_works_after_a_rank_raised(gpu_cluster, transport, check):
     with pytest.raises(collab.RankError, match="boom"):
         gpu_cluster.run(work, True)
     assert [x.tolist() for x in gpu_cluster.run(work, False)] == [[2] * 5] * 2
+
+
+@pytest.mark.gpu
+@TRANSPORTS
+def test_views_of_one_tensor_may_overlap(gpu_cluster, transport):
+    def check(comm):
+        import torch
+
+        x = torch.arange(1 << 22, device=comm.device)
+        expected = 2 * x[:-1]
+        with comm.using(transport):
+            return torch.equal(comm.allreduce(x[:-1], out=x[1:]), expected)
+
+    assert gpu_cluster.run(check) == [True] * 2
+
+
+@pytest.mark.gpu
+def test_a_deadlock_is_found_in_the_cell_that_connects_nccl(gpu_cluster):
+    def work(comm):
+        group = comm.subgroup(range(comm.size))
+        with group.using("nccl"):
+            group.send(group.allreduce(comm.xp.ones(5)), 1 - comm.rank)
+
+    with pytest.raises(collab.RankError, match=r"(?i)deadlock"):
+        gpu_cluster.run(work)
+
+
+@pytest.mark.gpu
+def test_two_groups_first_alltoalls_may_start_in_any_order(gpu_cluster):
+    def check(comm):
+        groups = [comm.subgroup(range(comm.size)) for _ in range(2)]
+        x = comm.xp.full((2, 3), comm.rank)
+        with comm.using("nccl"):
+            for group in groups:
+                group.allreduce(comm.xp.ones(1))
+            order = groups[::-1] if comm.rank else groups
+            handles = [group.alltoall(x, async_op=True) for group in order]
+            return [handle.wait()[:, 0].tolist() for handle in handles]
+
+    assert gpu_cluster.run(check) == [[[0, 1]] * 2] * 2

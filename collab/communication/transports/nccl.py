@@ -90,6 +90,8 @@ class NcclTransport:
         self._host, self._device = host, device
         self.rank, self.size = host.rank, host.size
         self._lanes: dict[tuple[int, int] | None, _Lane] = {}
+        self._sent_to: set[int] = set()
+        self._received_from: set[int] = set()
 
     def is_connected(self, pair: tuple[int, int] | None) -> bool:
         return pair in self._lanes
@@ -151,28 +153,38 @@ class NcclTransport:
             send.data.ptr, recv.data.ptr, send.size, self._library.NCCL_UINT8, _stream()
         )
 
-    def gather(self, send: Array, recv: Array, root: int, block: bool) -> None:
-        self._exchange({root: send}, self._rows(recv))
+    def gather(self, send: Array, recv: Array, root: int, block: bool) -> Request | None:
+        return self._exchange({root: send}, self._rows(recv))
 
-    def scatter(self, send: Array, recv: Array, root: int, block: bool) -> None:
-        self._exchange(self._rows(send), {root: recv})
+    def scatter(self, send: Array, recv: Array, root: int, block: bool) -> Request | None:
+        return self._exchange(self._rows(send), {root: recv})
 
-    def alltoall(self, send: Array, recv: Array, block: bool) -> None:
-        self._exchange(self._rows(send), self._rows(recv))
+    def alltoall(self, send: Array, recv: Array, block: bool) -> Request | None:
+        return self._exchange(self._rows(send), self._rows(recv))
 
     def _rows(self, buffer: Array) -> dict[int, Array]:
         return {} if buffer is None else dict(enumerate(buffer.reshape(self.size, -1)))
 
-    def _exchange(self, sends: dict[int, Array], receives: dict[int, Array]) -> None:
-        byte, stream = self._library.NCCL_UINT8, _stream()
-        self._library.groupStart()
-        try:
-            for peer, row in sends.items():
-                self._all.send(row.data.ptr, row.size, byte, peer, stream)
-            for peer, row in receives.items():
-                self._all.recv(row.data.ptr, row.size, byte, peer, stream)
-        finally:
-            self._library.groupEnd()
+    def _exchange(self, sends: dict[int, Array], receives: dict[int, Array]) -> Request | None:
+        lane, byte, stream = self._lanes[None], self._library.NCCL_UINT8, _stream()
+
+        def queue() -> None:
+            self._library.groupStart()
+            try:
+                for peer, row in sends.items():
+                    lane.nccl.send(row.data.ptr, row.size, byte, peer, stream)
+                for peer, row in receives.items():
+                    lane.nccl.recv(row.data.ptr, row.size, byte, peer, stream)
+            finally:
+                self._library.groupEnd()
+
+        if self._sent_to.issuperset(sends) and self._received_from.issuperset(receives):
+            queue()
+            return None
+        # NCCL connects two ranks at their first message, and blocks until both have come to it.
+        self._sent_to.update(sends)
+        self._received_from.update(receives)
+        return lane.run(queue)
 
     def send(self, buffer: Array, dest: int, block: bool) -> Request:
         lane, byte, stream = self._lanes[self.rank, dest], self._library.NCCL_UINT8, _stream()
@@ -186,6 +198,8 @@ class NcclTransport:
         """Closing a lane waits for its other ranks, so all take them in the same order."""
         for pair in sorted(self._lanes, key=lambda pair: pair or ()):
             self._lanes.pop(pair).close(abort)
+        self._sent_to.clear()
+        self._received_from.clear()
 
 
 def _stream() -> int:
