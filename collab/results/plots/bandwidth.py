@@ -23,7 +23,7 @@ X_LABELS = {"bytes": "Message size (bytes)", "world_size": "Ranks"}
 Y_LABELS = {
     "busbw": "Bus bandwidth (GB/s)",
     "algbw": "Algorithm bandwidth (GB/s)",
-    "seconds": "Time per call (s)",
+    "seconds": "Time per call",  # each tick has its unit
 }
 
 
