@@ -224,14 +224,17 @@ def test_a_thread_that_will_send_is_no_deadlock(on_ranks):
 
 def test_an_interrupt_stops_waiting_and_computing_ranks(cluster, monkeypatch):
     def work(comm):
-        comm.barrier()
         if comm.rank == 0:
             post("ready")
             comm.recv(0, 1)
-        time.sleep(600)
+        post("ready") or time.sleep(600)  # one line, so that a rank which is ready is on it
+
+    ready = set()
 
     def press_stop(rank, item):
-        raise KeyboardInterrupt
+        ready.add(rank)
+        if len(ready) == 4:
+            raise KeyboardInterrupt
 
     monkeypatch.setattr(cluster, "listeners", [press_stop])
     with pytest.raises(KeyboardInterrupt, match=r"ranks 1-3: .*time\.sleep\(600\)"):
