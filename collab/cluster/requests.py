@@ -108,16 +108,18 @@ class Request:
         if death := self._engines.death():
             raise ClusterLost(f"{death}\n\n{RESTART_HINT}")
         failures = self._failures()
-        places = self._places | {r["rank"]: r["place"] for r in failures if r["place"]}
-        sections = [
-            "the ranks were interrupted" + (f" at:\n{reports.per_rank(places)}" if places else ".")
-        ]
-        if earlier := [
-            r for r in failures if not r["released"] and r["kind"] != "KeyboardInterrupt"
-        ]:
-            sections.append(f"Before that, {reports.explain(earlier, shipping.namespace())}")
-        sections.append(self.stuck() or "The engines and their variables are intact.")
-        message = "\n\n".join(filter(None, sections))
+        earlier = [r for r in failures if not r["released"] and r["kind"] != "KeyboardInterrupt"]
+        places = {r["rank"]: r["place"] for r in failures if r["place"] and r not in earlier}
+        stuck, sections = self.stuck(), []
+        if places:
+            sections.append(f"the ranks were interrupted at:\n{reports.per_rank(places)}")
+        elif not stuck:
+            sections.append("the ranks were interrupted.")
+        if earlier:
+            cause = reports.explain(earlier, shipping.namespace())
+            sections.append(f"Before the interrupt, {cause}")
+        sections.append(stuck or "The engines and their variables are intact.")
+        message = "\n\n".join(sections)
         error = KeyboardInterrupt(message)
         error._render_traceback_ = lambda: f"KeyboardInterrupt: {message}".splitlines()  # type: ignore[attr-defined]
         return error

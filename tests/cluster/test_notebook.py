@@ -171,6 +171,7 @@ def test_a_raw_call_is_reported_as_beyond_rescue_until_a_restart(kernel):
     )
     assert "did not stop ranks 0, 2" in cell.error
     assert "line 3: comm.mpi.Barrier()" in cell.error
+    assert "were interrupted" not in cell.error
     assert "cluster.restart()" in kernel.run("%%px\n1").error
     footprint = Footprint(kernel)
     assert kernel.run("cluster.restart()").error == ""
