@@ -121,6 +121,12 @@ def test_summary_keeps_apart_what_differs(column):
     assert column not in trace_of([event("allreduce", 0, 0)]).summary()
 
 
+def test_summary_shows_sizes_in_full_where_they_would_look_alike():
+    calls = [event("allreduce", k, k, bytes=size) for k, size in enumerate([16_280, 16_284, 2**20])]
+    shown = repr(trace_of(calls).summary())
+    assert all(size in shown for size in ("16,280 B", "16,284 B", "1 MiB"))
+
+
 def test_summary_by_rank_by_label_and_of_two_runs(busy):
     assert busy.summary("rank").query("op == 'allreduce'")["total_ms"].tolist() == [15, 15]
     spans = busy.summary(by="label").query("op == 'span'").set_index("label")["total_ms"]

@@ -15,7 +15,7 @@ from collab.results import provenance
 from collab.results.result import Result
 from collab.results.trace import perfetto, stragglers, summary
 from collab.results.trace.events import SPAN, with_moments
-from collab.results.trace.tables import Table
+from collab.results.trace.tables import Table, distinct_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,7 +59,8 @@ class TraceResult(Result):
         )
         calls = provenance.count(int(rows["count"][rows["op"] != SPAN].sum()), "call")
         heading = f"Summary of {calls}" if "rank" not in by else "Summary by rank"
-        return Table.of(rows, heading, [key, *self._notes()], {"bytes": format_bytes})
+        wording = {"bytes": distinct_bytes(rows["bytes"])}
+        return Table.of(rows, heading, [key, *self._notes()], wording)
 
     def stragglers(self) -> Table:
         """How late each rank was and how long it waited. `attrs["late_ranks"]` is the verdict."""

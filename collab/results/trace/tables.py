@@ -1,17 +1,26 @@
 """A DataFrame that shows its finding above it and its caveats beneath."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from typing import Any
 
 import pandas as pd
 
+from collab.costs import format_bytes
+
 _MAX_ROWS = 60
 
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def distinct_bytes(sizes: Iterable[float]) -> Callable[[float], str]:
+    """Words sizes as usual, but in full where two of these would be rounded alike."""
+    uses = Counter(map(format_bytes, set(sizes)))
+    return lambda size: f"{size:,.0f} B" if uses[format_bytes(size)] > 1 else format_bytes(size)
 
 
 class Table(pd.DataFrame):
