@@ -10,8 +10,9 @@ from IPython.core.getipython import get_ipython
 
 from collab.cluster import services, shipping, table
 from collab.cluster.engines import Engines
+from collab.cluster.interrupts import deferred_interrupts
 from collab.cluster.ipcluster import Ipcluster
-from collab.cluster.requests import RESTART_HINT, Listener, Request, deferred_interrupts
+from collab.cluster.requests import RESTART_HINT, Listener, Request
 from collab.cluster.shipping import Ref
 from collab.communication import environment
 from collab.communication.log import Event

@@ -29,7 +29,8 @@ _FLAGS = (
 def main() -> None:
     """For `collab.start` on this host, where the engines start alongside the controller."""
     folder = Path(sys.argv[1])
-    _prepare()
+    # Not through the launcher, which may pass it on a second after the engine has gone.
+    _prepare(crash_log=os.open(folder / "engines.log", os.O_WRONLY | os.O_APPEND))
     world()
     while (connection := read_connection(folder, "engine")) is None:
         time.sleep(0.01)
@@ -48,7 +49,7 @@ def run_in_job(folder: Path) -> None:
         # torch would otherwise listen on every interface, or on what the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", found[0])
         os.environ["COLLAB_ADDRESS"] = found[1]
-    _prepare()
+    _prepare(crash_log=os.dup(2))
     comm = world()
     if comm.size != plan["n"]:
         sys.exit(
@@ -67,9 +68,9 @@ def run_in_job(folder: Path) -> None:
     Engine.launch_instance([f"--file={plan['connection']}", *_FLAGS, *plan["arguments"]])
 
 
-def _prepare() -> None:
+def _prepare(crash_log: int) -> None:
     # The engine redirects its stderr to the notebook, which a crash would not reach in time.
-    faulthandler.enable(os.dup(2), all_threads=False)
+    faulthandler.enable(crash_log, all_threads=False)
     # Engines cannot be debugged through the notebook, so spare each the import of the debugger.
     sys.modules["debugpy"] = None  # type: ignore[assignment]
     import ipykernel.debugger  # noqa: F401

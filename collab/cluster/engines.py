@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import psutil
 
 from collab.cluster import services
+from collab.cluster.interrupts import load_client
 from collab.cluster.launcher import Launcher, find_launcher
 from collab.cluster.processes import Processes
 from collab.communication import places
@@ -85,11 +86,10 @@ class LocalEngines(Engines):
         self._processes = Processes(self._launcher, n, device)
         try:
             # Only now, so that loading ipyparallel here overlaps with the engines' start.
-            from collab.cluster.client import Client
-
+            connect = load_client()
             connection = self._await("the controller", self._processes.connection)
             try:
-                self.client = Client(connection)
+                self.client = connect(connection)
             except TimeoutError:
                 ending = self._processes.ending()
                 raise self._failure(ending or "The controller does not answer.") from None

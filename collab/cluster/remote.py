@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from collab.cluster import slurm
 from collab.cluster.engines import Engines, without_library_frames
+from collab.cluster.interrupts import load_client
 from collab.cluster.ipcluster import EngineSet, Ipcluster, OwnIpcluster
 from collab.cluster.jobs import NOT_STARTED, JobFolder, excerpt, read_json, read_log
 from collab.cluster.outputs import Status
@@ -80,13 +81,12 @@ class RemoteEngines(Engines):
         """In several tries, since an ipcluster that fails to start takes its controller along."""
         from zmq import ZMQError
 
-        from collab.cluster.client import Client
-
+        connect = load_client()
         files, problem = self.files, "does not answer"
         give_up_at = time.monotonic() + min(self._timeout, _PATIENCE)
         while time.monotonic() < give_up_at:
             try:
-                return Client(self._connection, timeout=3)
+                return connect(self._connection, timeout=3)
             except TimeoutError:
                 self._check_start("the controller")
             except (KeyError, ValueError, TypeError, AttributeError, ZMQError) as error:

@@ -1,15 +1,14 @@
 """One request to the engines, followed from the notebook until it has ended one way or another."""
 
-import contextlib
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
 
 from collab.cluster import reports, shipping
 from collab.cluster.engines import Engines
+from collab.cluster.interrupts import deferred_interrupts
 from collab.cluster.outputs import Outputs
 from collab.costs.units import name_ranks
 from collab.errors import ClusterLost, RankError
@@ -151,17 +150,3 @@ class Request:
             "A raw blocking mpi4py call cannot be rescued, and a long computation in compiled code "
             f"has to finish first. {RESTART_HINT}"
         )
-
-
-@contextlib.contextmanager
-def deferred_interrupts() -> Iterator[list[int]]:
-    """Note interrupts in the list instead of raising them."""
-    caught: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield caught
-        return
-    before = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield caught
-    finally:
-        signal.signal(signal.SIGINT, before)

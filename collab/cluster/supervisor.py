@@ -107,7 +107,7 @@ def main() -> None:
     folder.mkdir(mode=0o700)
     try:
         for name, command in plan["commands"].items():
-            with (folder / f"{name}.log").open("w") as log:
+            with (folder / f"{name}.log").open("ab") as log:
                 children[name] = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
                 )

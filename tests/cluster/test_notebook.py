@@ -192,6 +192,14 @@ def test_a_crash_is_reported_and_starting_again_works(kernel):
     assert_next_cell_works(kernel)
 
 
+def test_a_crash_report_does_not_depend_on_the_launcher(kernel):
+    kernel.run("cluster._engines._engine_processes[0].parent().suspend()")
+    cell = kernel.run("%%px --targets 2\nimport ctypes\nctypes.string_at(0)")
+    assert "Segmentation fault" in cell.error
+    kernel.run(START)
+    assert_next_cell_works(kernel)
+
+
 def test_an_interrupted_start_leaves_nothing(tmp_path):
     kernel = Kernel(tmp_path)
     try:
@@ -209,6 +217,31 @@ def test_an_interrupted_start_leaves_nothing(tmp_path):
         assert kernel.process.children() == []
     finally:
         kernel.close()
+
+
+STOP_IN_A_FINALISER = """
+import signal, sys, collab
+
+class Finaliser:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "ipyparallel":
+            Finaliser()
+
+sys.meta_path.insert(0, Finder())
+try:
+    collab.start(1, "cpu")
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_an_interrupt_is_not_lost_while_ipyparallel_loads(run_job):
+    job = run_job([sys.executable, "-c", STOP_IN_A_FINALISER])
+    assert job.stdout == "interrupted\n", job.stderr
 
 
 @pytest.mark.parametrize(
