@@ -2,9 +2,12 @@ import ctypes
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import time
+from contextlib import suppress
 from importlib.util import find_spec
 
 import psutil
@@ -98,6 +101,20 @@ def only_loopback(run_job):
     if not shutil.which("unshare") or run_job([*words, "true"]).returncode:
         pytest.skip("needs a network namespace")
     return words
+
+
+@pytest.fixture
+def wait_until_listening():
+    """Jupyter publishes its address a moment before it listens there."""
+
+    def wait(server, port):
+        while server.poll() is None:
+            with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                return
+            time.sleep(0.05)
+        pytest.fail(f"the server ended with status {server.returncode}")
+
+    return wait
 
 
 @pytest.fixture

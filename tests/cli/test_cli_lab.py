@@ -107,7 +107,9 @@ def test_bad_arguments_are_refused_before_anything_is_copied(originals, argument
     assert files_in(".") == before
 
 
-def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(tmp_path):
+def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
+    tmp_path, wait_until_listening
+):
     # The user has a "python3" kernel of their own, and has not activated the environment.
     theirs = tmp_path / "data/kernels/python3/kernel.json"
     theirs.parent.mkdir(parents=True)
@@ -118,7 +120,7 @@ def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(tmp_
     command += ["--ip", "127.0.0.1", "--port=0"]
     server = subprocess.Popen(command, cwd=tmp_path, env=environment)
     try:
-        url = wait_for_url(server, tmp_path / "data/runtime")
+        url = wait_for_url(server, tmp_path / "data/runtime", wait_until_listening)
         assert get(url).url.partition("?")[0] == f"{url}lab/tree/{FIRST}"
         assert json.load(get(f"{url}api/contents/{FIRST}"))["type"] == "notebook"
         kernel = json.load(get(f"{url}api/kernelspecs/python3"))["spec"]
@@ -129,12 +131,14 @@ def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(tmp_
     assert (tmp_path / "my lessons" / FIRST).read_bytes() == (NOTEBOOKS / FIRST).read_bytes()
 
 
-def wait_for_url(server, runtime):
+def wait_for_url(server, runtime, wait_until_listening):
     # The server writes its address first and this page second.
     while not any(runtime.glob("jpserver-*-open.html")):
         assert server.poll() is None
         time.sleep(0.1)
-    return json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["url"]
+    about = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())
+    wait_until_listening(server, about["port"])
+    return about["url"]
 
 
 def get(url):

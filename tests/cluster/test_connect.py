@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -41,7 +41,7 @@ def ipcluster(*words):
             process.terminate()
             psutil.wait_procs([process], 30)
             for each in [process, *family]:
-                if each.is_running():
+                with suppress(psutil.NoSuchProcess):
                     each.kill()
 
 

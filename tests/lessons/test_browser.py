@@ -37,7 +37,7 @@ def page(playwright):
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, wait_until_listening):
     """`collab lab`, for a user who has never run Jupyter: its process and its address."""
     home = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     command = [sys.executable, "-m", "collab.cli", "lab", tmp_path / "lessons", "--no-browser"]
@@ -50,6 +50,7 @@ def lab(tmp_path):
             time.sleep(0.1)
             with suppress(OSError, ValueError):
                 about = json.loads((tmp_path / f"RUNTIME/jpserver-{server.pid}.json").read_text())
+        wait_until_listening(server, about["port"])
         yield server, f"{about['url']}?token={about['token']}"
     finally:
         family = [server, *server.children(recursive=True)]
