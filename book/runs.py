@@ -21,6 +21,7 @@ from nbformat import NotebookNode
 
 from book import lessons
 from book.lessons import ROOT, BookError, cells_of
+from collab.files import write_atomically
 
 FOLDER = ROOT / "build/runs"
 _MARK = "COLLAB_LESSON_RUN"
@@ -58,9 +59,7 @@ def run(lesson: Path, folder: Path = FOLDER) -> NotebookNode:
     seconds = round(time.monotonic() - began, 1)
     notebook.metadata.run = {"inputs": inputs, "seconds": seconds, "peak_bytes": max(samples)}
     (folder / "figures").mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{mark}"
-    nbformat.write(notebook, partial)
-    partial.replace(folder / lesson.name)
+    write_atomically(folder / lesson.name, nbformat.writes(notebook).encode())
     for label, (suffix, content) in lessons.pictures(lesson, notebook).items():
         (folder / "figures" / f"{label}.{suffix}").write_bytes(content)
     return notebook

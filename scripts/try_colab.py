@@ -53,9 +53,7 @@ def run(lesson: Path, prefix: Path, folder: str) -> None:
             )["content"]
             if (reply["status"] != "ok") != ("raises-exception" in cell.metadata.get("tags", [])):
                 sys.exit("\n".join([lesson.name, cell.source, *reply.get("traceback", [])]))
-            if "label" in cell.metadata and not any(
-                "image/png" in s.get("data", {}) for s in shown
-            ):
+            if "label" in cell.metadata and not any(map(lessons.picture_in, shown)):
                 sys.exit(f"{lesson.name} did not draw {cell.metadata.label}")
     finally:
         client.stop_channels()
