@@ -18,7 +18,10 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> Path:
 
 
 def write_privately(path: Path, content: bytes) -> None:
-    """For the owner's eyes only. A folder that has been removed is not made again."""
+    """For the owner's eyes only. A folder that has been removed is not made again.
+
+    It does not wait for the disk, since every rank writes such files as it starts.
+    """
     _replace(path, content, private=True, name=path)
 
 
@@ -28,8 +31,9 @@ def _replace(target: Path, content: bytes, *, private: bool, name: Path) -> None
     try:
         with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if not private:
+                file.flush()
+                os.fsync(file.fileno())
         if not private and target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
