@@ -60,6 +60,8 @@ class _Lane:
 
     def __init__(self, device: str) -> None:
         self.nccl: Any = None
+        self.sent_to: set[int] = set()
+        self.received_from: set[int] = set()
         self._thread = ThreadPoolExecutor(1, "collab-nccl")
         self._device = devices.cupy().cuda.Device(devices.index_of(device))
 
@@ -90,8 +92,6 @@ class NcclTransport:
         self._host, self._device = host, device
         self.rank, self.size = host.rank, host.size
         self._lanes: dict[tuple[int, int] | None, _Lane] = {}
-        self._sent_to: set[int] = set()
-        self._received_from: set[int] = set()
 
     def is_connected(self, pair: tuple[int, int] | None) -> bool:
         return pair in self._lanes
@@ -178,12 +178,12 @@ class NcclTransport:
             finally:
                 self._library.groupEnd()
 
-        if self._sent_to.issuperset(sends) and self._received_from.issuperset(receives):
+        if lane.sent_to.issuperset(sends) and lane.received_from.issuperset(receives):
             queue()
             return None
         # NCCL connects two ranks at their first message, and blocks until both have come to it.
-        self._sent_to.update(sends)
-        self._received_from.update(receives)
+        lane.sent_to.update(sends)
+        lane.received_from.update(receives)
         return lane.run(queue)
 
     def send(self, buffer: Array, dest: int, block: bool) -> Request:
@@ -198,8 +198,6 @@ class NcclTransport:
         """Closing a lane waits for its other ranks, so all take them in the same order."""
         for pair in sorted(self._lanes, key=lambda pair: pair or ()):
             self._lanes.pop(pair).close(abort)
-        self._sent_to.clear()
-        self._received_from.clear()
 
 
 def _stream() -> int:
