@@ -1,4 +1,5 @@
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -104,13 +105,15 @@ def only_loopback(run_job):
 
 
 @pytest.fixture
-def wait_until_listening():
-    """Jupyter publishes its address a moment before it listens there."""
+def wait_for_jupyter():
+    """What a server says of itself, once it listens: it writes that a moment earlier."""
 
-    def wait(server, port):
+    def wait(server, runtime):
         while server.poll() is None:
-            with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                return
+            with suppress(FileNotFoundError, json.JSONDecodeError, ConnectionRefusedError):
+                about = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())
+                socket.create_connection(("127.0.0.1", about["port"])).close()
+                return about
             time.sleep(0.05)
         pytest.fail(f"the server ended with status {server.returncode}")
 

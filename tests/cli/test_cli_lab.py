@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import urllib.request
 from importlib import import_module
 from pathlib import Path
@@ -108,7 +107,7 @@ def test_bad_arguments_are_refused_before_anything_is_copied(originals, argument
 
 
 def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
-    tmp_path, wait_until_listening
+    tmp_path, wait_for_jupyter
 ):
     # The user has a "python3" kernel of their own, and has not activated the environment.
     theirs = tmp_path / "data/kernels/python3/kernel.json"
@@ -120,7 +119,7 @@ def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
     command += ["--ip", "127.0.0.1", "--port=0"]
     server = subprocess.Popen(command, cwd=tmp_path, env=environment)
     try:
-        url = wait_for_url(server, tmp_path / "data/runtime", wait_until_listening)
+        url = wait_for_jupyter(server, tmp_path / "data/runtime")["url"]
         assert get(url).url.partition("?")[0] == f"{url}lab/tree/{FIRST}"
         assert json.load(get(f"{url}api/contents/{FIRST}"))["type"] == "notebook"
         kernel = json.load(get(f"{url}api/kernelspecs/python3"))["spec"]
@@ -129,16 +128,6 @@ def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
         server.send_signal(signal.SIGTERM)
         server.wait()
     assert (tmp_path / "my lessons" / FIRST).read_bytes() == (NOTEBOOKS / FIRST).read_bytes()
-
-
-def wait_for_url(server, runtime, wait_until_listening):
-    # The server writes its address first and this page second.
-    while not any(runtime.glob("jpserver-*-open.html")):
-        assert server.poll() is None
-        time.sleep(0.1)
-    about = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())
-    wait_until_listening(server, about["port"])
-    return about["url"]
 
 
 def get(url):

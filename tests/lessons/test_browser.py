@@ -1,12 +1,9 @@
 """JupyterLab and the book, as a student sees them, in Chromium. Screenshots go to build/screens."""
 
-import json
 import os
 import re
 import shutil
 import sys
-import time
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -37,20 +34,14 @@ def page(playwright):
 
 
 @pytest.fixture
-def lab(tmp_path, wait_until_listening):
+def lab(tmp_path, wait_for_jupyter):
     """`collab lab`, for a user who has never run Jupyter: its process and its address."""
     home = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     command = [sys.executable, "-m", "collab.cli", "lab", tmp_path / "lessons", "--no-browser"]
     command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
     server = psutil.Popen(command, env={**os.environ, **home})
     try:
-        about = None
-        while about is None:
-            assert server.poll() is None
-            time.sleep(0.1)
-            with suppress(OSError, ValueError):
-                about = json.loads((tmp_path / f"RUNTIME/jpserver-{server.pid}.json").read_text())
-        wait_until_listening(server, about["port"])
+        about = wait_for_jupyter(server, tmp_path / "RUNTIME")
         yield server, f"{about['url']}?token={about['token']}"
     finally:
         family = [server, *server.children(recursive=True)]
