@@ -12,21 +12,28 @@ from typing import Any
 
 import numpy as np
 
-from collab.communication import Communicator, plans
-from collab.communication.dtypes import Array, array_module, from_float32, to_float32
+from collab.communication import Communicator
+from collab.communication.call.calls import Call
+from collab.communication.call.plans import Plan
+from collab.communication.dtypes import (
+    UFUNCS,
+    Array,
+    array_module,
+    divide,
+    from_float32,
+    to_float32,
+)
+from collab.costs import collectives as table
 
 Body = Callable[..., Any]
 Algorithm = Callable[..., Any]
-
-_UFUNCS = {"sum": "add", "mean": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
 class Combine:
     """`combine(a, b)` overwrites `a` with `a op b`; `combine(a, b, out=b)` overwrites `b`."""
 
-    def __init__(self, plan: plans.Plan, op: str, n: int) -> None:
-        assert plan.like is not None
-        self._ufunc = getattr(plan.like.xp, _UFUNCS[op])
+    def __init__(self, plan: Plan, op: str, n: int) -> None:
+        self._ufunc = getattr(plan.like.xp, UFUNCS[op])
         self._dtype = plan.like.dtype
         # A float16 mean can fit where the sum does not. Scaling by a power of two loses no bits.
         self._headroom = (
@@ -49,10 +56,8 @@ class Combine:
         return self._divide(values, self._divisor)
 
     def _divide(self, values: Array, divisor: float) -> Array:
-        if divisor != 1 and values.itemsize == 2:
-            values[...] = from_float32(to_float32(values, self._dtype) / divisor, self._dtype)
-        elif divisor != 1:
-            values /= divisor
+        if divisor != 1:
+            divide(values, self._dtype, divisor)
         return values
 
 
@@ -66,23 +71,20 @@ def cut(flat: Array, count: int) -> list[Array]:
     return [flat[flat.size * i // count : flat.size * (i + 1) // count] for i in range(count)]
 
 
-def _no_data(*_: Any) -> Any:
-    yield from ()
-
-
 @contextmanager
 def _agreed(
-    comm: Communicator, body: Body, plan: plans.Plan, details: str | None = None, **what: Any
+    comm: Communicator, body: Body, plan: Plan, details: str | None = None, op: str | None = None
 ) -> Iterator[None]:
     """Messages are checked in pairs, which would miss a different op, root or shape.
 
     So the ranks first make one empty call under the algorithm's name. Like every check it is
     neither logged nor paced, and `lockstep` skips it.
     """
-    assert plan.like is not None
-    with comm.link(None):
-        empty = plans.Plan(_no_data, plan.like, None, None, plans.nothing, 0)
-        comm._call(body.__name__, empty, False, details=details, **what)
+    empty = Plan(table.Collective(body.__name__), comm.rank, comm.size, root=plan.root)
+    empty.shape, empty.dtype = plan.shape, plan.dtype
+    options = comm._options()._replace(pacer=None, check=True)
+    if not options.lockstep:
+        comm._submit(Call(comm._group, options, empty, True, op, details), False)
     with plan.like.on_stream(), np.errstate(all="ignore"):
         yield
 
@@ -112,13 +114,14 @@ def as_allreduce(body: Body) -> Algorithm:
     def call(
         comm: Communicator, x: Any, op: str = "sum", *, out: Any = None, **options: Any
     ) -> Any:
-        plan = plans.reduction("allreduce", x, op, out, receives=True)
+        plan = Plan(table.ALLREDUCE, comm.rank, comm.size, x, out, op)
         combine = Combine(plan, op, comm.size)
         with _agreed(comm, body, plan, _words(options), op=op):
             if plan.recv is not plan.send:
                 plan.recv[...] = plan.send
             body(comm, combine.before(plan.recv), combine, **options)
-            return plan.finish(combine.after(plan.recv))
+            combine.after(plan.recv)
+            return plan.result()
 
     return _named_as(body, call)
 
@@ -128,14 +131,16 @@ def as_reduce(body: Body) -> Algorithm:
 
     def call(comm: Communicator, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Any:
         root = comm._rank_argument("root", root)
-        plan = plans.reduction("reduce", x, op, out, receives=root == comm.rank)
+        plan = Plan(table.REDUCE, comm.rank, comm.size, x, out, op, root)
         combine = Combine(plan, op, comm.size)
-        with _agreed(comm, body, plan, op=op, root=root):
+        with _agreed(comm, body, plan, op=op):
             work = plan.recv if root == comm.rank else empty_like(plan.send)
             if work is not plan.send:
                 work[...] = plan.send
             body(comm, combine.before(work), root, combine)
-            return plan.finish(combine.after(work) if root == comm.rank else None)
+            if root == comm.rank:
+                combine.after(work)
+            return plan.result()
 
     return _named_as(body, call)
 
@@ -145,10 +150,10 @@ def as_broadcast(body: Body) -> Algorithm:
 
     def call(comm: Communicator, x: Any, root: int = 0) -> Any:
         root = comm._rank_argument("root", root)
-        plan = plans.broadcast(x, root == comm.rank)
-        with _agreed(comm, body, plan, root=root):
+        plan = Plan(table.BROADCAST, comm.rank, comm.size, x, root=root)
+        with _agreed(comm, body, plan):
             body(comm, plan.send if root == comm.rank else plan.recv, root)
-            return plan.finish(plan.recv)
+            return plan.result()
 
     return _named_as(body, call)
 
@@ -157,12 +162,12 @@ def as_allgather(body: Body) -> Algorithm:
     """`body(comm, rows)` starts with `rows[comm.rank]`, and fills the other rows."""
 
     def call(comm: Communicator, x: Any, *, out: Any = None) -> Any:
-        plan = plans.gathering("allgather", x, out, comm.size, receives=True)
+        plan = Plan(table.ALLGATHER, comm.rank, comm.size, x, out)
         with _agreed(comm, body, plan):
             rows = _rows(plan.recv, comm.size)
             rows[comm.rank] = plan.send
             body(comm, rows)
-            return plan.finish(plan.recv)
+            return plan.result()
 
     return _named_as(body, call)
 
@@ -172,10 +177,10 @@ def as_gather(body: Body) -> Algorithm:
 
     def call(comm: Communicator, x: Any, root: int = 0) -> Any:
         root = comm._rank_argument("root", root)
-        plan = plans.gathering("gather", x, None, comm.size, receives=root == comm.rank)
-        with _agreed(comm, body, plan, root=root):
+        plan = Plan(table.GATHER, comm.rank, comm.size, x, root=root)
+        with _agreed(comm, body, plan):
             body(comm, plan.send, _rows(plan.recv, comm.size) if root == comm.rank else None, root)
-            return plan.finish(plan.recv)
+            return plan.result()
 
     return _named_as(body, call)
 
@@ -184,13 +189,14 @@ def as_reduce_scatter(body: Body) -> Algorithm:
     """`body(comm, rows, combine)` leaves the result in `rows[comm.rank]`. `rows` is a copy."""
 
     def call(comm: Communicator, x: Any, op: str = "sum", *, out: Any = None) -> Any:
-        plan = plans.reduce_scatter(x, op, out, comm.size)
+        plan = Plan(table.REDUCE_SCATTER, comm.rank, comm.size, x, out, op)
         combine = Combine(plan, op, comm.size)
         with _agreed(comm, body, plan, op=op):
             rows = _rows(combine.before(plan.send.copy()), comm.size)
             body(comm, rows, combine)
             plan.recv[...] = rows[comm.rank]
-            return plan.finish(combine.after(plan.recv))
+            combine.after(plan.recv)
+            return plan.result()
 
     return _named_as(body, call)
 
@@ -199,9 +205,9 @@ def as_alltoall(body: Body) -> Algorithm:
     """`body(comm, rows, received)` fills `received`."""
 
     def call(comm: Communicator, x: Any, *, out: Any = None) -> Any:
-        plan = plans.alltoall(x, out, comm.size)
+        plan = Plan(table.ALLTOALL, comm.rank, comm.size, x, out)
         with _agreed(comm, body, plan):
             body(comm, _rows(plan.send, comm.size), _rows(plan.recv, comm.size))
-            return plan.finish(plan.recv)
+            return plan.result()
 
     return _named_as(body, call)

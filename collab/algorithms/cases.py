@@ -13,13 +13,13 @@ import numpy as np
 from collab.communication import Communicator
 from collab.communication.arrays import Operand
 from collab.communication.dtypes import Array
+from collab.costs import collectives as table
 from collab.costs.bandwidth import PIECEWISE
 
-COLLECTIVES = (
-    *("allreduce", "reduce", "broadcast", "allgather", "allgatherv", "gather", "scatter"),
-    *("reduce_scatter", "alltoall", "sendrecv"),
-)
+# Those that move data, and that all ranks call alike.
+COLLECTIVES = tuple(name for name in table.FORMULAS if not table.COLLECTIVES[name].is_message)
 IN_PLACE = ("allreduce", "reduce", "broadcast")
+_ROWS = (table.ROWS, table.RAGGED)
 ITEM_BYTES = 4
 _PERIOD = 65521
 _SHIFT = 7919  # between one rank's values and the next one's
@@ -67,18 +67,20 @@ class Case:
     def new_input(self) -> Array:
         if self.collective == "scatter" and self.comm.rank:
             return None
-        has_rows = self.collective in ("scatter", "reduce_scatter", "alltoall")
-        shape = (self.comm.size, self.length) if has_rows else (self.length,)
-        return self.fill(self.comm.xp.empty(shape, np.float32))
+        gives, xp = table.COLLECTIVES[self.collective].gives, self.comm.xp
+        x = xp.empty((self.comm.size, self.length) if gives in _ROWS else self.length, np.float32)
+        return self.fill(list(x) if gives == table.RAGGED else x)
 
-    def fill(self, x: Array) -> Array:
-        period = self.comm.xp.asarray(of_rank(self.comm.rank))
+    def fill(self, x: Array, first: int = 0) -> Array:
+        if isinstance(x, list):
+            return [self.fill(part, row * self.length) for row, part in enumerate(x)]
+        period = self.comm.xp.asarray(of_rank(self.comm.rank, first))
         body, tail = _periods(x.reshape(-1))
         body[...], tail[...] = period, period[: tail.size]
         return x
 
     def result_shape(self) -> tuple[int, ...]:
-        has_rows = self.collective in ("allgather", "allgatherv", "gather", "alltoall")
+        has_rows = table.COLLECTIVES[self.collective].gets in _ROWS
         return (self.comm.size, self.length) if has_rows else (self.length,)
 
     def expected_period(self, row: int = 0) -> np.ndarray:
@@ -88,7 +90,7 @@ class Case:
                 return total(n)
             case "reduce_scatter":
                 return np.roll(total(n), -rank * self.length)
-            case "scatter" | "alltoall":
+            case "scatter" | "alltoall" | "alltoallv":
                 return of_rank(row, rank * self.length)
             case "sendrecv":
                 return of_rank((rank - 1) % n)
@@ -96,7 +98,7 @@ class Case:
 
     def fault(self, result: Any, x: Array) -> str | None:
         """What is wrong with what a call on `x` returned, in words; None if nothing is."""
-        if self.collective in ("reduce", "gather") and self.comm.rank:
+        if table.COLLECTIVES[self.collective].to_root and self.comm.rank:
             return None
         if result is None and self.collective in IN_PLACE:
             result = x

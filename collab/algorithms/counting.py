@@ -13,6 +13,7 @@ import numpy as np
 
 from collab.communication import Communicator, Handle
 from collab.communication.log import SPAN, Event, Log
+from collab.costs.collectives import COLLECTIVES
 
 _NO_PAYLOAD = (SPAN, "split", "close", "barrier")
 _tickets = itertools.count()
@@ -31,13 +32,14 @@ class Count:
 
 
 class Half(NamedTuple):
-    """One rank's side of a message."""
+    """One rank's side of a message, or of a collective."""
 
     message: str
     op: str
     bytes: int
     began: float
     ended: float  # when the rank's code knew that it was through
+    rounds: int = 1
 
 
 def count(comm: Communicator, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Count:
@@ -63,10 +65,10 @@ def own_log(comm: Communicator) -> Iterator[Log]:
     """Put an empty log, switched off, in the place of the user's."""
     users = comm.log
     try:
-        comm._family.log = _HostLog("cpu", capacity=10**6)
+        comm._shared.log = _HostLog("cpu", capacity=10**6)
         yield comm.log
     finally:
-        comm._family.log = users
+        comm._shared.log = users
 
 
 class Watched:
@@ -79,9 +81,13 @@ class Watched:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Communicator  # so that `isinstance` takes it for one
+
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._comm, name)
-        if name not in ("send", "recv", "sendrecv", "subgroup", "split"):
+        if name not in ("send", "recv", "sendrecv", "subgroup", "split", "_split"):
             return attribute
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -93,6 +99,9 @@ class Watched:
             return type(self)(result) if isinstance(result, Communicator) else result
 
         return watched
+
+    def mesh(self, **axes: int) -> Any:
+        return Communicator.mesh(self, **axes)  # type: ignore[arg-type]  # its axes are watched too
 
     def __repr__(self) -> str:
         return repr(self._comm)
@@ -112,6 +121,9 @@ class _WatchedHandle:
         self._note()
         return result
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
     def _note(self) -> None:
         with self._log.span(self._label):
             pass
@@ -120,8 +132,7 @@ class _WatchedHandle:
 def tally(comm: Communicator, events: Sequence[Event]) -> Count:
     """Combine every rank's events. All ranks call this, and all get the same count."""
     mine = json.dumps(digest(events)).encode()
-    with own_log(comm), comm.link(None), comm.using("auto"):
-        texts = comm.allgatherv(np.frombuffer(mine, np.uint8))
+    texts = comm._unrecorded.allgatherv(np.frombuffer(mine, np.uint8))
     return from_digests([json.loads(text.tobytes()) for text in texts])
 
 
@@ -137,28 +148,46 @@ def digest(events: Sequence[Event]) -> Digest:
     return halves, sum(event.bytes_sent for event in calls), library_calls
 
 
+def with_collectives(events: Sequence[Event]) -> list[Half]:
+    """A rank's messages, and its collectives at the cost of their usual algorithms.
+
+    A rank's collectives run in turn, so each holds up whatever follows it, even if it is async.
+    """
+    halves = [Half(*half) for half in digest(events)[0]]
+    for e in events:
+        if e.peer is None and e.op not in _NO_PAYLOAD and e.group_size > 1:
+            row = COLLECTIVES[e.op]
+            cost = row.usual_cost(e.group_size, e.bytes)
+            nbytes = e.bytes_sent if row.is_ragged else round(cost.bytes)
+            halves.append(Half(e.call, e.op, nbytes, e.start, e.start, cost.rounds))
+    return halves
+
+
 def from_digests(digests: Sequence[Digest]) -> Count:
     by_rank, sent, used = zip(*digests, strict=True)
     ranks = [[Half(*half) for half in theirs] for theirs in by_rank]
-    return Count(*_longest_chain(ranks), sent, tuple(sorted(set().union(*used))))
+    return Count(*longest_chain(ranks), sent, tuple(sorted(set().union(*used))))
 
 
-def _longest_chain(ranks: list[list[Half]]) -> tuple[int, int]:
-    """Replay the messages on a link that takes one unit of time for each byte."""
+def longest_chain(ranks: list[list[Half]]) -> tuple[int, int]:
+    """Rounds and bytes, by a replay on a link that takes one unit of time for each byte."""
     ports: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    sizes: dict[str, int] = {}
+    sizes: dict[str, int] = defaultdict(int)
+    rounds: dict[str, int] = {}
     before: dict[str, set[str]] = defaultdict(set)
     after: dict[str, set[str]] = defaultdict(set)
     for rank, halves in enumerate(ranks):
         for half in halves:
-            ports[half.message].append((rank, half.op))
-            sizes[half.message] = half.bytes
+            directions = [half.op] if half.op in ("send", "recv") else ["send", "recv"]
+            ports[half.message] += [(rank, direction) for direction in directions]
+            sizes[half.message] = max(sizes[half.message], half.bytes)
+            rounds[half.message] = half.rounds
         for earlier, later in _dependencies(halves):
             before[later].add(earlier)
             after[earlier].add(later)
 
     # A rank that exchanges with itself only copies, and logs one half.
-    crosses = {message: len(ends) == 2 for message, ends in ports.items()}
+    crosses = {message: len(ends) > 1 for message, ends in ports.items()}
     unmet = {message: len(before[message]) for message in ports}
     ready = sorted((0, message) for message in ports if not unmet[message])
     depth: dict[str, int] = {}
@@ -166,7 +195,8 @@ def _longest_chain(ranks: list[list[Half]]) -> tuple[int, int]:
     free_at: dict[tuple[int, str], int] = defaultdict(int)
     while ready:
         time, message = heapq.heappop(ready)
-        depth[message] = max(map(depth.__getitem__, before[message]), default=0) + crosses[message]
+        deepest = max(map(depth.__getitem__, before[message]), default=0)
+        depth[message] = deepest + rounds[message] * crosses[message]
         start = max(time, *(free_at[port] for port in ports[message]))
         arrival[message] = start + sizes[message] * crosses[message]
         free_at.update(dict.fromkeys(ports[message], arrival[message]))
@@ -174,7 +204,12 @@ def _longest_chain(ranks: list[list[Half]]) -> tuple[int, int]:
             unmet[later] -= 1
             if not unmet[later]:
                 heapq.heappush(ready, (max(map(arrival.__getitem__, before[later])), later))
-    return max(depth.values(), default=0), max(arrival.values(), default=0)
+    # Ranks may start async collectives in orders that no replay satisfies. Those go one by one.
+    rest = ports.keys() - depth.keys()
+    return (
+        max(depth.values(), default=0) + sum(rounds[message] for message in rest),
+        max(arrival.values(), default=0) + sum(sizes[message] for message in rest),
+    )
 
 
 def _dependencies(halves: list[Half]) -> Iterator[tuple[str, str]]:

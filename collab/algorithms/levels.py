@@ -1,12 +1,12 @@
 """An allreduce for machines whose links are faster within a node than between nodes."""
 
-from numbers import Integral
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from collab.algorithms.adapters import Combine, as_allreduce, cut
 from collab.algorithms.rings import pass_round_the_ring, reduce_round_the_ring
 from collab.algorithms.trees import down_the_tree, up_the_tree
+from collab.arguments import require_count
 from collab.communication import Communicator
 from collab.communication.dtypes import Array
 from collab.costs.formulas import usual_node_size
@@ -18,8 +18,7 @@ _made: WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = WeakKeyDictionary()
 def node_and_leaders(comm: Communicator, ranks_per_node: int | None) -> tuple[Any, Any]:
     """This rank's node, and the group of the nodes' first ranks if it is one of them."""
     count = usual_node_size(comm.size) if ranks_per_node is None else ranks_per_node
-    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-        raise ValueError(f"ranks_per_node must be a whole number from 1 up, not {count!r}")
+    count = require_count("ranks_per_node", count)
     known = _made.setdefault(comm._group, {})
     if count not in known:
         with comm.uninterrupted(), comm.link(None):  # so that all ranks keep them, or none does

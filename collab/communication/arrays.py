@@ -2,40 +2,41 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from collab.communication import devices
+from collab.communication.device import HOST, Device, device_of
 from collab.communication.dtypes import STORAGE, Array, from_float32, to_float32
 
 __all__ = ["Operand", "from_float32", "to_float32"]
 
 _NAMES = {dtype: name for name, dtype in STORAGE.items() if name != "bfloat16"}
 _SCALARS = (bool, int, float, np.generic)
-_NO_STREAM = nullcontext()
 
 
 class Operand:
     """A caller's array, seen as a NumPy or CuPy array over the same memory."""
 
-    __slots__ = ("_copy", "array", "dtype", "kind", "on_device", "original", "shape")
+    __slots__ = ("_is_copied", "array", "device", "dtype", "kind", "original", "shape")
 
     def __init__(self, x: Any, writable: bool = False, name: str = "x") -> None:
         self.original = x
-        self._copy: Array = None
-        if isinstance(x, np.ndarray):
-            if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
+        self.kind = "numpy"
+        self.device: Device = HOST
+        self._is_copied = False
+        if type(x) is np.ndarray:
+            array = x
+        elif isinstance(x, np.ndarray):
+            if isinstance(x, np.ma.MaskedArray):
                 raise TypeError(f"{name} is a masked array, whose mask would be lost: use filled()")
-            self.kind, self.on_device = "numpy", False
-            self._adopt(np.asarray(x), name)
+            array = np.asarray(x)
         elif "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-            self.kind, self.on_device = "torch", x.is_cuda
-            self._adopt_tensor(x, name)
-        elif "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray):
-            self.kind, self.on_device = "cupy", True
-            self._adopt(x, name)
+            self.kind, self.device = "torch", device_of(x)
+            array = self._memory_of(x, name)
+        elif device_of(x).is_gpu:
+            self.kind, self.device, array = "cupy", device_of(x), x
         else:
             raise TypeError(
                 f"{name} must be a NumPy, CuPy or torch array, not {type(x).__name__}"
@@ -45,36 +46,30 @@ class Operand:
                     else ""
                 )
             )
-        self.shape: tuple[int, ...] = self.array.shape
-        if writable:
+        if self.kind != "torch":
+            if (dtype := _NAMES.get(array.dtype)) is None:
+                if array.dtype.name != "bfloat16":
+                    raise _unsupported(name, array.dtype)
+                dtype, array = "bfloat16", array.view(np.uint16)
+            self.dtype: str = dtype
+        self.array: Array = array
+        self.shape: tuple[int, ...] = array.shape
+        if writable and not (self.device is HOST and array.flags.carray):
             self._require_writable(name)
 
-    def _adopt(self, array: Array, name: str) -> None:
-        dtype = _NAMES.get(array.dtype)
-        if dtype is None:
-            if array.dtype.name != "bfloat16":
-                raise _unsupported(name, array.dtype)
-            dtype, array = "bfloat16", array.view(np.uint16)
-        self.array: Array = array
-        self.dtype: str = dtype
-
-    def _adopt_tensor(self, tensor: Any, name: str) -> None:
+    def _memory_of(self, tensor: Any, name: str) -> Array:
         torch = sys.modules["torch"]
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} is a sparse tensor: convert it with to_dense()")
-        if not (tensor.is_cpu or tensor.is_cuda):
+        if not (tensor.is_cpu or self.device.is_gpu):
             raise TypeError(f"{name} is on {tensor.device}: move it to the CPU or a CUDA device")
         self.dtype = str(tensor.dtype).removeprefix("torch.")
         if self.dtype not in STORAGE:
             raise _unsupported(name, tensor.dtype)
         tensor = tensor.detach()
-        if self.dtype == "bfloat16":
-            tensor = tensor.view(torch.uint16)
-        if self.on_device:
-            with self.on_stream():
-                self.array = devices.cupy().from_dlpack(tensor)
-        else:
-            self.array = tensor.numpy()
+        return self.device.as_array(
+            tensor.view(torch.uint16) if self.dtype == "bfloat16" else tensor
+        )
 
     def _require_writable(self, name: str) -> None:
         array = self.array
@@ -87,26 +82,28 @@ class Operand:
             raise ValueError(f"{name} is an expanded view whose elements share memory: copy it")
 
     @property
-    def xp(self) -> Any:
-        return devices.cupy() if self.on_device else np
+    def on_device(self) -> bool:
+        return self.device.is_gpu
 
-    def on_stream(self) -> AbstractContextManager[Any]:
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
+
+    def on_stream(self) -> AbstractContextManager[None]:
         """Make the stream that the caller's library is using CuPy's current one."""
-        if not self.on_device:
-            return _NO_STREAM
-        return devices.on_stream(devices.current_stream(self.kind))
+        return self.device.on_stream(self.device.current_stream(self.kind))
 
     def flat(self) -> Array:
         """The elements in C order, contiguous: a view if possible, else a copy."""
         if self.array.flags.c_contiguous:
             return self.array.ravel()
+        self._is_copied = True
         with self.on_stream():
-            self._copy = self.array.copy(order="C").reshape(-1)
-        return self._copy
+            return self.array.copy(order="C").reshape(-1)
 
     def store(self, flat: Array) -> Any:
         """Finish a write to what `flat()` gave, and return the caller's own object."""
-        if self._copy is not None:
+        if self._is_copied:
             self.array[...] = flat.reshape(self.shape)
         if self.kind == "torch":
             sys.modules["torch"].autograd.graph.increment_version(self.original)
@@ -120,8 +117,6 @@ class Operand:
 
 class Scalar(Operand):
     """A number, which cannot be changed in place: the result is returned as a new one."""
-
-    __slots__ = ()
 
     def __init__(self, x: Any, op: str | None = None) -> None:
         if op == "mean" and isinstance(x, int | np.integer | np.bool_):
@@ -140,38 +135,47 @@ class Scalar(Operand):
 class Stack(Operand):
     """A list of like arrays that stands for one array with a leading axis."""
 
-    __slots__ = ("_parts",)
-
     def __init__(self, items: Sequence[Any], writable: bool = False, name: str = "x") -> None:
         if not items:
             raise ValueError(f"{name} is an empty list: it needs one array for each rank")
-        self._parts = [
+        self.parts = [
             Operand(item, True, f"{name}[{index}]")
             if writable
             else readable(item, name=f"{name}[{index}]")
             for index, item in enumerate(items)
         ]
-        first = self._parts[0]
-        for index, part in enumerate(self._parts):
-            require_like(part, f"{name}[{index}]", first.shape, first)
+        first = self.parts[0]
+        for index, part in enumerate(self.parts):
+            require_like(part, f"{name}[{index}]", self._shape_for(part), first)
         self.original, self.array = items, first.array
-        self.kind, self.dtype, self.on_device = first.kind, first.dtype, first.on_device
+        self.kind, self.dtype, self.device = first.kind, first.dtype, first.device
         self.shape = (len(items), *first.shape)
+
+    def _shape_for(self, part: Operand) -> tuple[int, ...]:
+        return self.parts[0].shape
 
     def flat(self) -> Array:
         with self.on_stream():
-            return self.xp.concatenate([part.array.reshape(-1) for part in self._parts])
+            return self.xp.concatenate([part.array.reshape(-1) for part in self.parts])
 
     def store(self, flat: Array) -> Any:
-        for part, row in zip(self._parts, flat.reshape(self.shape), strict=True):
+        for part, row in zip(self.parts, flat.reshape(self.shape), strict=True):
             part.array[...] = row
             part.store(row)
         return self.original
 
 
+class Ragged(Stack):
+    """A list of arrays that may differ in the length of their first axis."""
+
+    def _shape_for(self, part: Operand) -> tuple[int, ...]:
+        return (*part.shape[:1], *self.parts[0].shape[1:])
+
+
 def readable(x: Any, op: str | None = None, writable: bool = False, name: str = "x") -> Operand:
     """An array or a number."""
-    return Scalar(x, op) if isinstance(x, _SCALARS) else Operand(x, writable, name)
+    is_number = type(x) is not np.ndarray and isinstance(x, _SCALARS)
+    return Scalar(x, op) if is_number else Operand(x, writable, name)
 
 
 def rows(x: Any, writable: bool = False, name: str = "x") -> Operand:
@@ -184,28 +188,25 @@ def require_like(operand: Operand, name: str, shape: tuple[int, ...], like: Oper
         raise ValueError(f"{name} has shape {operand.shape}, but it needs shape {shape}")
     if operand.dtype != like.dtype:
         raise TypeError(f"{name} has dtype {operand.dtype}, but it needs dtype {like.dtype}")
-    if operand.on_device != like.on_device:
-        place = "on the GPU" if like.on_device else "in host memory"
+    if operand.device is not like.device:
+        place = f"on {like.device.name}" if like.on_device else "in host memory"
         raise ValueError(f"{name} must be {place}, like the other arrays of this call")
 
 
-def empty(shape: tuple[int, ...], dtype: str, kind: str, on_device: bool) -> Operand:
+def empty(shape: tuple[int, ...], dtype: str, kind: str, device: Device) -> Operand:
     """A new array of the given kind, for a result."""
     if kind == "torch":
         import torch
 
-        device = devices.current_device() if on_device else "cpu"
-        return Operand(torch.empty(shape, dtype=getattr(torch, dtype), device=device))
-    xp = devices.cupy() if on_device else np
-    return Operand(as_kind(xp.empty(shape, STORAGE[dtype]), kind, dtype))
+        return Operand(torch.empty(shape, dtype=getattr(torch, dtype), device=device.name))
+    return Operand(as_kind(device.xp.empty(shape, STORAGE[dtype]), kind, dtype))
 
 
 def as_kind(array: Array, kind: str, dtype: str) -> Any:
     if kind == "torch":
         import torch
 
-        on_host = isinstance(array, np.ndarray)
-        tensor = torch.from_numpy(array) if on_host else torch.from_dlpack(array)
+        tensor = device_of(array).as_tensor(array)
         return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
     if dtype == "bfloat16":
         import ml_dtypes  # the caller's own array came from it

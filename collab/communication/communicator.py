@@ -1,27 +1,35 @@
 """The calls that ranks make together."""
 
 import itertools
-import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from numbers import Real
+from os import PathLike
+from threading import get_ident
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
-from collab.communication import devices, plans, transfers
-from collab.communication.calls import Call, Options, Steps
+from collab.arguments import integer
+from collab.communication import arrays
+from collab.communication.call.calls import Call, Steps
+from collab.communication.call.options import MAIN_THREAD, Options
+from collab.communication.call.plans import Plan
+from collab.communication.call.progress import Handle, outcome, progress
 from collab.communication.groups import Group, number_from
 from collab.communication.interrupts import shield
+from collab.communication.link.pacing import Pacer
 from collab.communication.log import Log
-from collab.communication.operations import Operation
-from collab.communication.pacing import Pacer
-from collab.communication.progress import Handle, Task, outcome, progress
+from collab.communication.mesh import Mesh
+from collab.communication.repeats import Repeats
+from collab.communication.traces import collect_trace
+from collab.communication.unseen import warn_of_unseen_traffic
+from collab.costs import collectives as table, traffic
+from collab.costs.collectives import Collective
 from collab.costs.links import Link
 
 _TRANSPORTS = ("auto", "mpi", "nccl")
+_TAGS = 100_000  # some MPI builds have only 19 bits for a tag, and collab needs two of them
 _KEEP: Any = type("Keep", (), {"__repr__": lambda _: "<unchanged>"})()
 
 # A torch operator takes only tensors, numbers and text, so a graph names its group by a key.
@@ -39,9 +47,10 @@ class Communicator:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._family = group.family
+        self._shared = group.shared
         self._key = f"{group.name}#{next(_numbers)}"
         by_key[self._key] = self
+        self._repeats = Repeats(group)
 
     @property
     def rank(self) -> int:
@@ -54,12 +63,12 @@ class Communicator:
     @property
     def device(self) -> str:
         """`cpu` or such as `cuda:0`, as torch accepts it."""
-        return self._family.device
+        return self._shared.device.name
 
     @property
     def xp(self) -> Any:
         """NumPy, or CuPy on a GPU."""
-        return np if self.device == "cpu" else devices.cupy()
+        return self._shared.device.xp
 
     @property
     def mpi(self) -> Any:
@@ -69,11 +78,11 @@ class Communicator:
     @property
     def bytes_sent(self) -> int:
         """Payload that this rank has sent to others, in subgroups too."""
-        return self._family.bytes_sent
+        return self._shared.bytes_sent
 
     @property
     def log(self) -> Log:
-        return self._family.log
+        return self._shared.log
 
     def allreduce(
         self,
@@ -85,38 +94,33 @@ class Communicator:
         signature: Hashable = None,
     ) -> Any:
         """Combine all ranks' `x` on every rank, in place unless `out` is given."""
-        plan = plans.reduction("allreduce", x, op, out, receives=True)
-        return self._call("allreduce", plan, async_op, op=op, details=signature)
+        if out is None and not async_op and get_ident() == MAIN_THREAD:
+            return self._repeats.allreduce(x, op, signature, self._options())
+        return self._call(table.ALLREDUCE, async_op, x, out, op, None, signature)
 
     def reduce(
         self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
         """As `allreduce`, but only on `root`. The other ranks get their `x` back unchanged."""
-        root = self._rank_argument("root", root)
-        plan = plans.reduction("reduce", x, op, out, receives=root == self.rank)
-        return self._call("reduce", plan, async_op, op=op, root=root)
+        return self._call(table.REDUCE, async_op, x, out, op, self._rank_argument("root", root))
 
     def broadcast(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
         """Overwrite every rank's `x` with that of `root`."""
-        root = self._rank_argument("root", root)
-        return self._call("broadcast", plans.broadcast(x, root == self.rank), async_op, root=root)
+        return self._call(table.BROADCAST, async_op, x, root=self._rank_argument("root", root))
 
     def allgather(
         self, x: Any, *, out: Any = None, async_op: bool = False, signature: Hashable = None
     ) -> Any:
         """All ranks' `x`, with shape `(size, *x.shape)`. `out` may be a list of arrays."""
-        plan = plans.gathering("allgather", x, out, self.size, receives=True)
-        return self._call("allgather", plan, async_op, details=signature)
+        return self._call(table.ALLGATHER, async_op, x, out, details=signature)
 
     def gather(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
         """As `allgather`, but only on `root`. The other ranks get None."""
-        root = self._rank_argument("root", root)
-        plan = plans.gathering("gather", x, None, self.size, receives=root == self.rank)
-        return self._call("gather", plan, async_op, root=root)
+        return self._call(table.GATHER, async_op, x, root=self._rank_argument("root", root))
 
     def allgatherv(self, x: Any, *, async_op: bool = False) -> Any:
         """A list of all ranks' `x`, which may differ in the length of their first axis."""
-        return self._call("allgatherv", plans.allgatherv(x), async_op)
+        return self._call(table.ALLGATHERV, async_op, x)
 
     def reduce_scatter(
         self,
@@ -128,45 +132,92 @@ class Communicator:
         signature: Hashable = None,
     ) -> Any:
         """Rank r gets all ranks' `x[r]` combined."""
-        plan = plans.reduce_scatter(x, op, out, self.size)
-        return self._call("reduce_scatter", plan, async_op, op=op, details=signature)
+        return self._call(table.REDUCE_SCATTER, async_op, x, out, op, details=signature)
 
     def alltoall(
         self, x: Any, *, out: Any = None, async_op: bool = False, signature: Hashable = None
     ) -> Any:
         """Send `x[r]` to rank r. Row r of the result is what rank r sent here."""
-        return self._call(
-            "alltoall", plans.alltoall(x, out, self.size), async_op, details=signature
-        )
+        return self._call(table.ALLTOALL, async_op, x, out, details=signature)
+
+    def alltoallv(self, parts: Any, *, async_op: bool = False, signature: Hashable = None) -> Any:
+        """Send `parts[r]`, of any first axis, to rank r. Returns the list of those sent here."""
+        return self._call(table.ALLTOALLV, async_op, parts, details=signature)
 
     def scatter(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any:
         """Rank r gets the root's `x[r]`. The other ranks pass None."""
-        root = self._rank_argument("root", root)
-        plan = plans.scatter(x, root, root == self.rank, self.size)
-        return self._call("scatter", plan, async_op, root=root)
+        return self._call(table.SCATTER, async_op, x, root=self._rank_argument("root", root))
 
-    def send(self, x: Any, dest: int, *, async_op: bool = False) -> Any:
+    def send(self, x: Any, dest: int, *, tag: int = 0, async_op: bool = False) -> Any:
         """Send `x`. This ends only once `dest` receives it, however small it is."""
-        dest = self._peer_argument("dest", dest)
-        return self._call("send", plans.send(x, dest), async_op, peer=dest)
+        dest, tag = self._peer_argument("dest", dest), _tag_argument(tag)
+        return self._call(table.SEND, async_op, x, root=dest, tag=tag)
 
-    def recv(self, x: Any, source: int, *, async_op: bool = False) -> Any:
-        """Overwrite `x` with the next message from `source`."""
-        source = self._peer_argument("source", source)
-        return self._call("recv", plans.recv(x, source), async_op, peer=source)
+    def recv(self, x: Any, source: int, *, tag: int = 0, async_op: bool = False) -> Any:
+        """Overwrite `x` with the next message from `source` that has this `tag`."""
+        source, tag = self._peer_argument("source", source), _tag_argument(tag)
+        return self._call(table.RECV, async_op, x, root=source, tag=tag)
+
+    def _send_with(self, x: Any, dest: int, note: Any) -> Handle:
+        """An async send whose description tells `_recv_any` the array's shape, and a `note`."""
+        plan = Plan(table.SEND, self.rank, self.size, x, root=dest, late=True)
+        plan.offer += (note,)
+        return self._submit(Call(self._group, self._options(), plan, False), True)
+
+    def _recv_any(self, source: int) -> tuple[Any, Any]:
+        """A new array with what `_send_with` sent, and its note."""
+        plan = Plan(table.RECV, self.rank, self.size, root=source, late=True)
+        call = Call(self._group, self._options(), plan, True)
+        return self._submit(call, False), call.offers[self._group.members[source]][-1]
+
+    def _next_sender(self, tag: int) -> int:
+        """Wait until some rank is sending to this one with `tag`, and say which."""
+        group = self._group
+        with shield:
+            while (sender := group.matcher.sender_waiting(group, tag)) is None:
+                progress.idle()
+        return group.members.index(sender)
 
     def sendrecv(self, x: Any, dest: int, *, out: Any, source: int, async_op: bool = False) -> Any:
         """Send `x` and receive into `out` at the same time, so that a ring cannot deadlock."""
         dest, source = self._rank_argument("dest", dest), self._rank_argument("source", source)
-        sending, receiving = plans.sendrecv(x, dest, out, source, self.rank)
-        halves = [Operation(self._group, "send", sending, False, peer=dest)] if sending else []
-        halves.append(Operation(self._group, "recv", receiving, False, peer=source))
-        return self._start(halves, async_op)
+        rank, n = self.rank, self.size
+        if (dest == rank) != (source == rank):
+            raise ValueError(
+                f"rank {rank} can exchange with itself only if dest and source are both {rank}, "
+                f"not {dest} and {source}"
+            )
+        sending = Plan(table.SEND, rank, n, x, root=dest)
+        receiving = Plan(table.RECV, rank, n, out, root=source, name="out")
+        sending.keep_apart_from(receiving.like, receiving.recv)
+        plans = [sending, receiving]
+        if dest == rank:  # it only copies
+            arrays.require_like(receiving.like, "out", sending.like.shape, sending.like)
+            receiving.send, plans = sending.send, [receiving]
+        halves = [Call(self._group, self._options(), plan, False) for plan in plans]
+        for half, other in zip(halves, reversed(halves), strict=True):
+            half.offer = True  # so that its peer knows of the other half
+            half.other_half = None if other is half else other
+        with shield:
+            with progress.lock:
+                tasks = [progress.submit(half, False) for half in halves]
+            if async_op:
+                return Handle(tasks)
+            progress.wait(tasks)
+            return outcome(tasks)
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait until every rank has called this."""
-        plan = plans.Plan(transfers.barrier, None, None, None, plans.nothing, 0)
-        return self._call("barrier", plan, async_op)
+        return self._call(table.BARRIER, async_op)
+
+    def _barrier_with(self, note: Any, signature: Hashable) -> list[Any]:
+        """A barrier that returns every rank's `note`, which is small and of built-in types."""
+        group, plan = self._group, Plan(table.BARRIER, self.rank, self.size)
+        call = Call(group, self._control._options(), plan, True, None, signature)
+        call.offer = (note,)
+        call.offers = dict.fromkeys(group.members, call.offer)  # if all say the very same words
+        self._submit(call, False)
+        return [call.offers[rank][0] for rank in group.members]
 
     def subgroup(self, ranks: Iterable[int], name: str | None = None) -> "Communicator | None":
         """A communicator of `ranks`, in that order; None on the others. All ranks call this."""
@@ -175,41 +226,81 @@ class Communicator:
             raise ValueError(f"ranks must name at least one rank, and none twice, not {chosen}")
         if name is not None and not (isinstance(name, str) and name):
             raise ValueError(f"name must be a non-empty string or None, not {name!r}")
-        color, key = (0, chosen.index(self.rank)) if self.rank in chosen else (None, 0)
-        return self._split(color, key, name, details=("subgroup", chosen, name))
+        return self._part(chosen, name, ("subgroup", chosen, name))
+
+    def _part(self, ranks: Sequence[int], name: str | None, details: Hashable) -> Any:
+        """All ranks call this, each with the group that it belongs to, if any."""
+        color, key = (ranks[0], ranks.index(self.rank)) if self.rank in ranks else (None, 0)
+        return self._split(color, key, name, details)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """One communicator for each `color`, ordered by `key` and then rank; None for None."""
-        color = None if color is None else _integer("color", color)
-        return self._split(color, _integer("key", key), None)
+        color = None if color is None else integer("color", color)
+        return self._split(color, integer("key", key), None)
+
+    def mesh(self, **axes: int) -> Mesh:
+        """The ranks as a grid, as in `dp=2, tp=2`. The last axis varies fastest; one may be -1."""
+        return Mesh(self, axes)
 
     def _split(
         self, color: int | None, key: int, name: str | None, details: Hashable = None
     ) -> Any:
         parent, made = self._group, []
 
-        def spawn(transport: Any, send: Any, recv: Any, call: Call) -> Steps[None]:
+        def spawn(call: Call) -> Steps[None]:
             if color is not None:
                 alike = [rank for rank in parent.members if call.offers[rank][0] == color]
                 members = tuple(sorted(alike, key=lambda rank: call.offers[rank][1]))
                 number = number_from(parent.channel, call.cell, call.number, members)
                 made.append(Communicator(parent.spawn(number, name or str(list(members)), members)))
+                made[0]._group.axis = parent.axis
             yield from ()
 
-        plan = plans.Plan(spawn, None, None, None, lambda _: made[0] if made else None, 0)
-        late = plans.LatePlan(None, (color, key), lambda _: plan)
-        return self._call("split", late, False, details=details)
+        call = self._making_groups(spawn, details)
+        call.offer = color, key
+        self._submit(call, False)
+        return made.pop() if made else None
+
+    def _among(self, ranks: Sequence[int]) -> "Communicator":
+        """A subgroup that only its members make, as torch.distributed has it."""
+        parent, made = self._group, []
+        members = tuple(parent.members[rank] for rank in ranks)
+
+        def spawn(call: Call) -> Steps[None]:
+            number = number_from(call.channel, call.cell, call.number)
+            made.append(Communicator(parent.spawn(number, str(list(members)), members)))
+            yield from ()
+
+        call = self._unrecorded._making_groups(spawn, ("ranks", members))
+        call.channel = (number_from(parent.channel, sorted(members)),)
+        call.peers = tuple(rank for rank in members if rank != self._shared.rank)
+        self._submit(call, False)
+        return made.pop()
+
+    def _making_groups(self, spawn: Callable[[Call], Steps[None]], details: Hashable) -> Call:
+        """A call in which the ranks agree first, since making a group cannot be given up."""
+        plan = Plan(table.SPLIT, self.rank, self.size)
+        options = self._options()._replace(lockstep=False)
+        call = Call(self._group, options, plan, True, None, details)
+        rounds = traffic.of_library(table.SPLIT, self.rank, self.size, None, 0)
+        call.route = replace(call.route, move=spawn, traffic=lambda _: rounds)
+        return call
+
+    def save_trace(self, path: str | PathLike[str]) -> None:
+        """Collect all ranks' logs into a file for `collab.load`. All call this; rank 0 writes."""
+        if (trace := collect_trace(self)) is not None:
+            trace.save(path)
 
     def close(self) -> None:
-        """Release this group's transports. All its ranks call this. The MPI world stays open."""
+        """Release this group's connections. All its ranks call this. The MPI world stays open."""
         group = self._group
         if group.closed or group.channel == (0,):
             return
         if progress.is_busy(group.channel[0]):
             raise ValueError(f"group {group.name} has unfinished async calls: wait for them first")
-        if not self._family.broken:
-            plan = plans.Plan(transfers.barrier, None, None, None, plans.nothing, 0)
-            self._call("close", plan, False)
+        if not self._shared.broken:
+            with shield, self._changed(lockstep=False):
+                self._call(table.CLOSE, False)
         group.close()
 
     def using(
@@ -231,7 +322,7 @@ class Communicator:
             "timeout": timeout,
         }
         changes: dict[str, Any] = {key: value for key, value in given.items() if value is not _KEEP}
-        options = replace(self._family.options, **changes)
+        options = self._options()._replace(**changes)
         if options.transport not in _TRANSPORTS:
             raise ValueError(f"transport must be one of {_TRANSPORTS}, not {transport!r}")
         if options.transport == "nccl" and self.device == "cpu":
@@ -262,12 +353,17 @@ class Communicator:
         """
         pacer = None
         if link is not None:
-            pacer = Pacer(
-                Link.parse(link, latency, within_node=within_node, ranks_per_node=ranks_per_node)
-            )
-        with self._changed(pacer=pacer):
-            yield pacer
+            link = Link.parse(link, latency, within_node=within_node, ranks_per_node=ranks_per_node)
+            pacer = Pacer(link, self._shared.job)
+            warn_of_unseen_traffic()
+        try:
+            with self._changed(pacer=pacer):
+                yield pacer
+        finally:
+            if pacer:
+                pacer.leave()
         if pacer and warn:
+            warn_of_unseen_traffic()  # torch may have been set up inside the block
             pacer.warn_if_behind()
 
     def uninterrupted(self) -> AbstractContextManager[None]:
@@ -276,7 +372,7 @@ class Communicator:
 
     @contextmanager
     def lockstep(self) -> Iterator[None]:
-        """For timing: after one barrier, calls go straight to the library with no checks.
+        """For timing: after one barrier, calls skip the agreement and go to the library.
 
         A mistake inside the block cannot be rescued, so run the same calls outside it first.
         """
@@ -287,34 +383,44 @@ class Communicator:
 
     @contextmanager
     def _changed(self, **changes: Any) -> Iterator["Communicator"]:
-        before: Options = self._family.options
-        try:
-            self._family.options = replace(before, **changes)
+        with self._shared.blocks.changed(self._options(), **changes):
             yield self
-        finally:
-            self._family.options = before
+
+    @property
+    def _control(self) -> "Communicator":
+        """For the small calls by which ranks keep in step: checked, whatever `using` says."""
+        return _Variant(self, transport="auto", cuda_aware=False, check=True, lockstep=False)
+
+    @property
+    def _unrecorded(self) -> "Communicator":
+        """For calls that are no part of what is being measured: nor paced, logged or counted."""
+        return _Variant(self._control, pacer=None, recorded=False)
+
+    def _options(self) -> Options:
+        blocks = self._shared.blocks.by_thread
+        return blocks.get(get_ident()) or blocks[MAIN_THREAD]
 
     def _call(
-        self, name: str, plan: plans.Plan | plans.LatePlan, async_op: bool, **what: Any
+        self,
+        row: Collective,
+        async_op: bool,
+        x: Any = None,
+        out: Any = None,
+        op: str | None = None,
+        root: int | None = None,
+        details: Hashable = None,
+        tag: int = 0,
     ) -> Any:
-        operation = Operation(self._group, name, plan, not async_op, **what)
-        if async_op:
-            return self._start([operation], async_op)
-        with shield:
-            return progress.run(operation.call, operation.steps(), self._group.matcher)
+        group = self._group
+        plan = Plan(row, group.rank, group.size, x, out, op, root)
+        call = Call(group, self._options(), plan, not async_op, op, details, None, tag)
+        return self._submit(call, async_op)
 
-    def _start(self, operations: list[Operation], async_op: bool) -> Any:
-        tasks = [Task(each.call, each.steps(), self._group.matcher) for each in operations]
-        with shield:
-            for task in tasks:
-                progress.submit(task)
-            if async_op:
-                return Handle(tasks)
-            progress.wait(tasks)
-            return outcome(tasks)
+    def _submit(self, call: Call, async_op: bool) -> Any:
+        return Handle([progress.submit(call, False)]) if async_op else progress.submit(call, True)
 
     def _rank_argument(self, name: str, value: Any) -> int:
-        rank = _integer(name, value)
+        rank = integer(name, value)
         if not 0 <= rank < self.size:
             raise ValueError(f"{name} must be a rank from 0 to {self.size - 1}, not {rank}")
         return rank
@@ -337,8 +443,21 @@ class Communicator:
         return self  # so that a model or a reducer that holds one can be copied
 
 
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+def _tag_argument(value: Any) -> int:
+    if not 0 <= (tag := integer("tag", value)) < _TAGS:
+        raise ValueError(f"tag must be from 0 to {_TAGS - 1}, not {tag}")
+    return tag
+
+
+class _Variant(Communicator):
+    """The same ranks, with some options fixed."""
+
+    def __init__(self, comm: Communicator, **fixed: Any) -> None:
+        self._group, self._shared, self._repeats = comm._group, comm._shared, comm._repeats
+        self._comm, self._fixed = comm, fixed
+
+    def _options(self) -> Options:
+        return self._comm._options()._replace(**self._fixed)
+
+    def _submit(self, call: Call, async_op: bool) -> Any:
+        return self._comm._submit(call, async_op)

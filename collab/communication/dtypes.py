@@ -1,10 +1,13 @@
 """The element types that can be sent, and arithmetic on them where a library has none."""
 
+import contextvars
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-Array = Any  # a NumPy or CuPy array; CuPy is optional, so its type cannot be named
+from collab.communication.device import device_of
+from collab.communication.device.host import Array
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
@@ -13,16 +16,18 @@ STORAGE: dict[str, np.dtype[Any]] = {
     name: np.dtype("uint16" if name == "bfloat16" else name)
     for name in (*FLOATS, *INTEGERS, "bool")
 }
-OPS = ("sum", "mean", "prod", "min", "max")
+HALVES = ("float16", "bfloat16")
+UFUNCS = {"sum": "add", "mean": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
+OPS = tuple(UFUNCS)
+
+# The libraries give inf and NaN with no warning. `np.errstate` takes longer than a small sum does.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 def array_module(array: Array) -> Any:
     """NumPy or CuPy, whichever `array` belongs to."""
-    if isinstance(array, np.ndarray | np.generic):
-        return np
-    import cupy
-
-    return cupy
+    return device_of(array).xp
 
 
 def to_float32(array: Array, dtype: str) -> Array:
@@ -44,13 +49,37 @@ def from_float32(array: Array, dtype: str) -> Array:
     return xp.where(xp.isnan(array), np.uint32(0x7FC0), rounded).astype(np.uint16)
 
 
-def fold(rows: Array, dtype: str, op: str) -> Array:
-    """Reduce over the first axis. Half precision is summed in float32 and rounded once."""
-    half = dtype in ("float16", "bfloat16")
-    values = to_float32(rows, dtype) if half else rows
-    with np.errstate(all="ignore"):
-        result = getattr(values, op)(axis=0)
-    return from_float32(result, dtype) if half else result.astype(rows.dtype, copy=False)
+def combine(xp: Any, parts: Sequence[Array], out: Array, dtype: str, op: str) -> None:
+    """Reduce `parts` into `out`, which is none of them, in order, so that all ranks round alike.
+
+    Half precision is summed in float32 and rounded once.
+    """
+    quietly, ufunc, total = _QUIET.copy().run, getattr(xp, UFUNCS[op]), parts[0]
+    if dtype in HALVES:
+        total = to_float32(total, dtype)
+        for part in parts[1:]:
+            quietly(ufunc, total, to_float32(part, dtype), out=total)
+        if op == "mean":
+            quietly(xp.divide, total, len(parts), total)
+        out[...] = from_float32(total, dtype)
+        return
+    for part in parts[1:]:
+        total = quietly(ufunc, total, part, out=out)
+    if total is not out:
+        out[...] = total
+    elif op == "mean":
+        quietly(xp.divide, out, len(parts), out)
+
+
+def divide(flat: Array, dtype: str, divisor: float) -> None:
+    """In place. Half precision is divided in float32, a window at a time."""
+    if dtype not in HALVES:
+        flat /= divisor
+        return
+    step = device_of(flat).window_bytes // flat.itemsize
+    for begin in range(0, flat.size, step):
+        window = flat[begin : begin + step]
+        window[...] = from_float32(to_float32(window, dtype) / divisor, dtype)
 
 
 def check_op(op: str, dtype: str) -> None:

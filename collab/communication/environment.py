@@ -10,23 +10,24 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from collab.communication import devices
+from collab.communication import device
+from collab.communication.device import hardware
 
 _PACKAGES = ("collective-lab", "mpi4py", "numpy", "numba", "torch", "cupy-cuda12x", "cupy-cuda13x")
 
 
-def of_rank(device: str) -> dict[str, Any]:
+def of_rank(device_name: str) -> dict[str, Any]:
     """What this process knows of itself, as plain data."""
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    mpi = sys.modules.get("collab.communication.transports.mpi")
+    mpi, own = sys.modules.get("collab.communication.backends.mpi"), device.named(device_name)
     return {
         "host": socket.gethostname(),
-        "device": device.partition(":")[0],
-        "gpu": None if device == "cpu" else devices.properties(device)["name"].decode(),
-        "gpu_identity": devices.identity(device),
-        "cpu": devices.cpu_name(),
-        "cores": devices.usable_cores(),
-        "affinity": devices.affinity(),
+        "device": own.kind,
+        "gpu": own.model,
+        "gpu_identity": own.identity,
+        "cpu": hardware.cpu_name(),
+        "cores": hardware.usable_cores(),
+        "affinity": hardware.affinity(),
         "threads_per_rank": int(threads) if threads.isdigit() else None,
         "mpi": mpi and mpi.library_name(),
     }
@@ -40,9 +41,11 @@ def of_ranks(ranks: list[dict[str, Any]]) -> dict[str, Any]:
         "world_size": len(ranks),
         "hosts": len(set(hosts)),
         **{key: ranks[0][key] for key in alike},
-        "shared_gpu": devices.any_shared([(rank["host"], rank["gpu_identity"]) for rank in ranks]),
+        "shared_gpu": hardware.any_shared([(rank["host"], rank["gpu_identity"]) for rank in ranks]),
         "oversubscribed": bool(
-            devices.crowded_hosts((rank["host"], rank["cores"], rank["affinity"]) for rank in ranks)
+            hardware.crowded_hosts(
+                (rank["host"], rank["cores"], rank["affinity"]) for rank in ranks
+            )
         ),
         "affinity": [rank["affinity"] for rank in ranks],
         "versions": dict(_versions()),

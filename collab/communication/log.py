@@ -4,23 +4,20 @@ import math
 import sys
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from collab.communication import devices, places
+from collab.arguments import require_count
+from collab.communication import device, source_lines, unseen
 from collab.costs.bandwidth import algorithm_bandwidth, bus_bandwidth
+from collab.costs.collectives import COLLECTIVES
 from collab.costs.units import format_bytes, format_seconds
 
 SPAN = "span"
-OPERATIONS = frozenset(
-    (
-        *("allreduce", "reduce", "broadcast", "allgather", "allgatherv", "gather", "scatter"),
-        *("reduce_scatter", "alltoall", "send", "recv", "barrier", "split", "close", SPAN),
-    )
-)
+OPERATIONS = frozenset(COLLECTIVES) - {"sendrecv"} | {SPAN}
 _NO_SPAN = nullcontext()
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 # Losing the core between the two readings can only make their difference too small.
@@ -35,7 +32,7 @@ class Event(NamedTuple):
     start: float  # seconds since 1970
     seconds: float  # from the call until the data has arrived, for async calls too
     queued: float = 0.0  # the first part of that, spent behind this rank's own earlier work
-    waited: float = 0.0  # the next, spent waiting for the last rank; NaN if checks were off
+    waited: float = 0.0  # the next, spent waiting for the last rank; NaN in lockstep
     bytes: int = 0  # the larger of the send and receive buffers, as in nccl-tests
     bytes_sent: int = 0
     sends: tuple[tuple[int, int], ...] = ()  # (destination, bytes)
@@ -47,6 +44,15 @@ class Event(NamedTuple):
     transport: str = ""
     link: str = ""
     caller: str = ""
+    mesh_axis: str = ""  # that the group lies along; pandas would misread a column called "axis"
+    # When the rank's own code asked for the call, and began to wait for it, in seconds after
+    # `start`. The first is below zero if it handed the work to a thread. NaN where it is not known.
+    issued: float = 0.0
+    awaited: float = 0.0
+
+
+# A call's label and caller, and when it was handed to its thread: None for the rank's own.
+Context = tuple[str, str, float | None]
 
 
 @dataclass(slots=True)
@@ -58,14 +64,17 @@ class _OnGpu:
 class Log:
     """Keeps the latest `capacity` events, and counts the older ones in `dropped`."""
 
-    def __init__(self, device: str, capacity: int = 100_000) -> None:
+    def __init__(self, device_name: str, capacity: int = 100_000) -> None:
         self.ops: frozenset[str] = frozenset()
         self.dropped = 0
-        self._device = device
+        self._device: Any = device.named(device_name)
         self._verbose = self._callers = False
         self._open: dict[object, tuple[int | None, str]] = {}  # each span's thread and name
         # Plain tuples, which the garbage collector skips: it would stall a rank with a long log.
-        self._entries: deque[tuple[Any, ...] | _OnGpu] = deque(maxlen=capacity)
+        self._entries: deque[tuple[float, tuple[Any, ...] | _OnGpu]] = deque(maxlen=capacity)
+        # A wait may come after its call has been recorded. The moment of issue ties the two.
+        self._waits: OrderedDict[float, float] = OrderedDict()
+        self._handed: dict[int, float] = {}  # by thread
 
     def start(
         self,
@@ -82,12 +91,12 @@ class Log:
         """
         names = _names(ops)
         if capacity is not None:
-            if isinstance(capacity, bool) or not isinstance(capacity, int) or capacity < 1:
-                raise ValueError(f"capacity must be a whole number from 1 up, not {capacity!r}")
+            capacity = require_count("capacity", capacity)
             self.dropped += max(len(self._entries) - capacity, 0)
             self._entries = deque(self._entries, maxlen=capacity)
         self.ops |= names
         self._verbose, self._callers = verbose, callers
+        unseen.warn_of_unseen_traffic()
 
     def stop(self, ops: str | Iterable[str] | None = None) -> None:
         """Stop recording all operations, or these. What has been recorded stays."""
@@ -96,30 +105,33 @@ class Log:
     def clear(self) -> None:
         """Forget what has been recorded. The log stays on or off."""
         self._entries.clear()
+        self._waits.clear()
         self.dropped = 0
 
     @property
     def events(self) -> tuple[Event, ...]:
         """In order of completion. Reading them is what waits for the GPU; recording never does."""
         entries = list(self._entries)
-        if unread := [entry for entry in entries if isinstance(entry, _OnGpu) and entry.marks]:
+        if unread := [entry for _, entry in entries if isinstance(entry, _OnGpu) and entry.marks]:
             self._read_gpu_times(unread)
-        return tuple(e.event if isinstance(e, _OnGpu) else Event._make(e) for e in entries)
+        return tuple(self._completed(*entry) for entry in entries)
+
+    def _completed(self, issued: float, entry: tuple[Any, ...] | _OnGpu) -> Event:
+        event = entry.event if isinstance(entry, _OnGpu) else Event._make(entry)
+        if math.isnan(event.awaited) and issued in self._waits:
+            return event._replace(awaited=self._waits[issued] + _CLOCK_OFFSET - event.start)
+        return event
 
     def _read_gpu_times(self, entries: list[_OnGpu]) -> None:
-        cuda = devices.cupy().cuda
-        with cuda.Device(devices.index_of(self._device)):
-            for entry in entries:
-                entry.marks[1].synchronize()
-            # CUDA gives only the time between two events, so one more ties them to the clock.
-            anchor = devices.mark(cuda.Stream(non_blocking=True), timing=True)
-            anchor.synchronize()
-            now = time.perf_counter() + _CLOCK_OFFSET
-            for entry in entries:
-                first, last = entry.marks
-                began = now - cuda.get_elapsed_time(first, anchor) / 1e3
-                seconds = cuda.get_elapsed_time(first, last) / 1e3
-                entry.event, entry.marks = as_on_gpu(entry.event, began, seconds), None
+        gpu = self._device
+        lengths = [gpu.seconds_between(*entry.marks) for entry in entries]
+        # CUDA gives only the time between two marks, so one more ties them to the clock.
+        anchor = gpu.mark(gpu.new_stream(), timing=True)
+        gpu.seconds_between(anchor, anchor)
+        now = time.perf_counter() + _CLOCK_OFFSET
+        for entry, seconds in zip(entries, lengths, strict=True):
+            began = now - gpu.seconds_between(entry.marks[0], anchor)
+            entry.event, entry.marks = as_on_gpu(entry.event, began, seconds), None
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Mark a stretch of computation, to be shown beside the calls on the timeline."""
@@ -146,33 +158,59 @@ class Log:
         return spans.get(threading.get_ident(), spans.get(threading.main_thread().ident, ""))
 
     def _mark(self) -> Any:
-        if self._device == "cpu":
-            return None
-        torch = sys.modules.get("torch")
-        library = "torch" if torch and torch.cuda.is_initialized() else "cupy"
-        return devices.mark(devices.current_stream(library), timing=True)
+        return self._device.mark(self._device.current_stream(), timing=True)
 
-    def context(self) -> tuple[str, str]:
-        """The label and the caller's name, which have to be taken when a call is made."""
-        if not self._callers:
-            return self._label(), ""
-        frame = places.first_frame_outside(sys._getframe())
-        while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
-            frame = frame.f_back
-        name = frame.f_code.co_qualname
-        return self._label(), "<cell>" if name == "<module>" else name.rpartition("<locals>.")[2]
+    def context(self) -> Context:
+        """What has to be taken when a call is made, on the thread that makes it."""
+        thread = threading.get_ident()
+        is_own = thread == threading.main_thread().ident
+        handed = None if is_own else self._handed.get(thread, math.nan)
+        return self._label(), _caller() if self._callers else "", handed
+
+    @contextmanager
+    def handed_over(self, issued: float) -> Iterator[None]:
+        """On another thread: the rank's own code asked for the block's calls at that moment."""
+        self._handed[threading.get_ident()] = issued
+        try:
+            yield
+        finally:
+            del self._handed[threading.get_ident()]
+
+    def note_wait(self, issued: float) -> None:
+        """The rank's code can go no further without what it asked for at that moment."""
+        if self.ops:
+            self._waits.setdefault(issued, time.perf_counter())
+            if len(self._waits) > (self._entries.maxlen or 0):
+                self._waits.popitem(last=False)
 
     def record(self, event: Event, gpu_marks: Any = None, speaks: bool = False) -> None:
         """`event.start` is a perf_counter time; `gpu_marks` are CUDA events around the work."""
         self.dropped += len(self._entries) == self._entries.maxlen
         fields = (event.op, event.label, event.start + _CLOCK_OFFSET, *event[3:])
-        self._entries.append(_OnGpu(Event._make(fields), gpu_marks) if gpu_marks else fields)
+        entry = _OnGpu(Event._make(fields), gpu_marks) if gpu_marks else fields
+        self._entries.append((event.start + (event.issued if event.issued < 0 else 0), entry))
         if self._verbose and speaks:
-            print(_line(event, _latency_if_known(event, gpu_marks)))
+            print(_line(event, self._latency_if_known(event, gpu_marks)))
+
+    def _latency_if_known(self, event: Event, gpu_marks: Any) -> float | None:
+        on_host = event.seconds - event.queued
+        if gpu_marks is None:
+            return on_host
+        if not self._device.is_reached(gpu_marks[1]):
+            return None
+        return max(on_host, self._device.seconds_between(*gpu_marks))
 
     def __repr__(self) -> str:
         dropped = f", {self.dropped} older ones dropped" if self.dropped else ""
         return f"<Log: {'on' if self.ops else 'off'}, {len(self._entries)} events{dropped}>"
+
+
+def _caller() -> str:
+    frame = source_lines.first_frame_outside(sys._getframe())
+    while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
+        frame = frame.f_back
+    name = frame.f_code.co_qualname
+    return "<cell>" if name == "<module>" else name.rpartition("<locals>.")[2]
 
 
 def _names(ops: str | Iterable[str] | None) -> frozenset[str]:
@@ -202,21 +240,14 @@ def as_on_gpu(event: Event, began: float, seconds: float) -> Event:
     return event._replace(queued=queued, seconds=max(event.seconds, queued + waited + seconds))
 
 
-def _latency_if_known(event: Event, gpu_marks: Any) -> float | None:
-    on_host = event.seconds - event.queued
-    if gpu_marks is None:
-        return on_host
-    if not gpu_marks[1].done:
-        return None
-    return max(on_host, devices.cupy().cuda.get_elapsed_time(*gpu_marks) / 1e3)
-
-
 def _line(event: Event, seconds: float | None) -> str:
     words = event.op
     if event.peer is not None:
         words += f" {'to' if event.op == 'send' else 'from'} rank {event.peer}"
     if event.group != "world":
         words += f" on group {event.group}"
+    if event.mesh_axis not in ("", event.group):
+        words += f" of {event.mesh_axis}"
     if event.caller:
         words += f" in {event.caller}"
     words += f": {format_bytes(event.bytes)}"

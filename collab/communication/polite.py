@@ -8,11 +8,12 @@ import threading
 from time import perf_counter, sleep
 from typing import Any
 
-from collab.communication.calls import MOVING, WAITING
+from collab.communication import source_lines
+from collab.communication.call.calls import MOVING, WAITING, Call
+from collab.communication.call.options import Options
+from collab.communication.call.progress import Task, give_up, outcome, progress
 from collab.communication.communicator import Communicator
 from collab.communication.interrupts import shield
-from collab.communication.operations import Operation
-from collab.communication.progress import Task, give_up, outcome, progress
 
 _SHORTEST_NAP, _LONGEST_NAP, _PACING_NAP = 100e-6, 300e-6, 10e-3
 
@@ -25,22 +26,29 @@ class PoliteCommunicator(Communicator):
         self.thread: threading.Thread | None = None
         self.core_is_free = False
         self.where = ""  # for messages, since that thread has no line of the user's
+        self._leader = threading.get_ident()
 
-    def _call(self, name: str, plan: Any, async_op: bool, **what: Any) -> Any:
+    def work_for_this_thread(self) -> None:
+        """From now on, `thread` makes its calls with this one's line and options."""
+        self.where, self._leader = source_lines.where(), threading.get_ident()
+
+    def _options(self) -> Options:
+        blocks, thread = self._shared.blocks, threading.get_ident()
+        return blocks.by_thread.get(thread) or blocks.of(self._leader)
+
+    def _submit(self, call: Call, async_op: bool) -> Any:
         if async_op or threading.current_thread() is not self.thread:
-            return super()._call(name, plan, async_op, **what)
+            return super()._submit(call, async_op)
         # On a GPU, a blocking call is only queued on the stream. On the host it is avoided even
         # when the core is free: it adds in another order, and bits must not depend on timing.
-        on_device = bool(plan.like and plan.like.on_device)
-        operation = Operation(self._group, name, plan, on_device, **what)
-        operation.call.where = self.where
-        task = Task(operation.call, operation.steps(), self._group.matcher)
-        progress.submit(task)
+        on_device = call.plan.is_on_gpu()
+        call.where, call.blocking = self.where, on_device
+        task = progress.submit(call, wait=False)
         while not (on_device or self.core_is_free or shield.pending):
             wanted = progress.step()
             if task.finished:
                 return outcome([task])
-            sleep(_nap(wanted, task.call.started))
+            sleep(_nap(wanted, call.started))
         progress.wait([task])
         return outcome([task])
 

@@ -1,18 +1,20 @@
 """The reducer for a compressor."""
 
-from typing import Any, Literal
+from contextlib import ExitStack
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from collab.communication import Communicator
 from collab.communication.dtypes import Array
+from collab.compression._kernels.half.fused import FusedHalf
+from collab.compression._kernels.onebit.fused import FusedOneBit
 from collab.compression.compressor import describe, require_compressor
 from collab.compression.compressors import BFloat16, Float16
-from collab.compression.exchanges import Allgather, PlainOneBit, TwoStage
-from collab.compression.half import FusedHalf
-from collab.compression.onebit.fused import FusedOneBit
-from collab.compression.onebit.plain import OneBit
+from collab.compression.exchanges import Allgather, TwoStage
+from collab.compression.onebit import OneBit, onebit_allreduce
 from collab.compression.reducer import FeedbackReducer
-from collab.compression.scheme import Job, Scheme
+from collab.compression.scheme import ArrayScheme, Scheme, State, Vector
 
 _SCHEMES = {"two-stage": TwoStage, "allgather": Allgather}
 #: Whether each mode keeps the worker's error, and the server's.
@@ -37,7 +39,7 @@ class CompressedAllreduce(FeedbackReducer):
 
     def __init__(
         self,
-        comm: Any,
+        comm: Communicator,
         compressor: Any,
         *,
         error_feedback: bool | Literal["off", "worker", "server", "both", "ef21"] = True,
@@ -72,14 +74,48 @@ class CompressedAllreduce(FeedbackReducer):
         classic = self.scheme == "two-stage" and self.error_feedback != "ef21"
         return classic and type(self.compressor) in kinds
 
-    def _new_scheme(self, job: Job, shape: tuple[int, ...]) -> Scheme:
+    def _new_scheme(self, vector: Vector, shape: tuple[int, ...]) -> Scheme:
         compressor = self.compressor
         if self._is_two_stage(OneBit):
             if self._fused:
-                return FusedOneBit(job, compressor)
+                return FusedOneBit(vector, compressor.block, compressor.scale)
             if compressor.block is None:
-                return PlainOneBit(job, compressor)
+                return PlainOneBit(vector, compressor)
         only_rounds = self._is_two_stage(Float16, BFloat16) and self.error_feedback == "off"
-        if only_rounds and self._fused and job.xp is np:
-            return FusedHalf(job, compressor)
-        return _SCHEMES[self.scheme](job, compressor, self.error_feedback == "ef21")
+        if only_rounds and self._fused and vector.xp is np:
+            return FusedHalf(vector, compressor)
+        return _SCHEMES[self.scheme](vector, compressor, self.error_feedback == "ef21")
+
+
+class PlainOneBit(ArrayScheme):
+    """Runs `onebit_allreduce`, standing in as its communicator to time what lies between calls."""
+
+    def __init__(self, vector: Vector, onebit: OneBit) -> None:
+        super().__init__(vector)
+        self.rank, self.size = vector.comm.rank, vector.comm.size
+        self._scale = onebit.scale
+        self._phase = ExitStack()
+
+    def step(
+        self, x: Array, state: State, seed: tuple[int, ...], signature: tuple
+    ) -> tuple[Array, State]:
+        self._signature = signature
+        errors = state.get("worker_error", 0), state.get("server_error", 0)
+        with self._phase:
+            self._phase.enter_context(self.vector.phase("encode"))
+            mean, worker, server = onebit_allreduce(
+                cast(Communicator, self), x, *errors, self._scale
+            )
+        return mean, {"worker_error": worker, "server_error": server}
+
+    def alltoall(self, message: Array) -> Array:
+        self._phase.close()
+        received = self.vector.comm.alltoall(message, signature=self._signature)
+        self._phase.enter_context(self.vector.phase("server"))
+        return received
+
+    def allgather(self, message: Array) -> Array:
+        self._phase.close()
+        gathered = self.vector.comm.allgather(message)
+        self._phase.enter_context(self.vector.phase("decode"))
+        return gathered

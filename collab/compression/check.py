@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from collab.arguments import require_count
 from collab.communication.arrays import Operand, to_float32
 from collab.communication.dtypes import Array
 from collab.compression.codec import Codec, show_layout
-from collab.compression.compressor import describe, require_count
+from collab.compression.compressor import describe
 from collab.compression.scheme import all_finite, generator, norm
 
 _ROUNDING = 1e-6  # relative errors below this are float32's own

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
-from typing import Any
 
-import numpy as np
+from collab.communication import Communicator
+from collab.communication.device import Cuda, Device
+from collab.communication.device.host import Mark
 
 _MOST_UNREAD = 64
 
@@ -14,14 +15,14 @@ _MOST_UNREAD = 64
 class CodecClock:
     """Adds up phases and marks them in the log. On a GPU it uses events, and never waits."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._seconds = self._began = 0.0
-        self._unread: deque[tuple[Any, Any]] = deque()
-        self._latest: Any = None
+        self._unread: deque[tuple[Cuda, Mark, Mark]] = deque()
+        self._latest: Mark = None
 
-    def phase(self, name: str, xp: Any) -> AbstractContextManager[None]:
-        return self if xp is np and not self._comm.log.ops else self._logged(name, xp)
+    def phase(self, name: str, device: Device) -> AbstractContextManager[None]:
+        return self._logged(name, device) if device.is_gpu or self._comm.log.ops else self
 
     def __enter__(self) -> None:
         self._began = perf_counter()
@@ -30,24 +31,24 @@ class CodecClock:
         self._seconds += perf_counter() - self._began
 
     @contextmanager
-    def _logged(self, name: str, xp: Any) -> Iterator[None]:
+    def _logged(self, name: str, device: Device) -> Iterator[None]:
         with self._comm.log.span(name):
-            if xp is np:
+            if not isinstance(device, Cuda):
                 with self:
                     yield
                 return
-            stream = xp.cuda.get_current_stream()
-            start, stop = self._events(xp)
-            start.record(stream)
+            if len(self._unread) >= _MOST_UNREAD and device.is_reached(self._unread[0][2]):
+                self._read_oldest()
+            stream = device.current_stream("cupy")
+            start = device.mark(stream, timing=True)
             yield
-            stop.record(stream)
-            self._unread.append((start, stop))
-            self._latest = stop
+            self._latest = device.mark(stream, timing=True)
+            self._unread.append((device, start, self._latest))
 
-    def follow_latest(self, xp: Any) -> None:
+    def follow_latest(self, device: Device) -> None:
         """Queue the current stream behind the last phase, which may have run on another."""
         if self._latest is not None:
-            xp.cuda.get_current_stream().wait_event(self._latest)
+            device.follow(self._latest, device.current_stream("cupy"))
 
     @property
     def seconds(self) -> float:
@@ -55,15 +56,6 @@ class CodecClock:
             self._read_oldest()
         return self._seconds
 
-    def _events(self, xp: Any) -> tuple[Any, Any]:
-        if len(self._unread) >= _MOST_UNREAD and self._unread[0][1].done:
-            return self._read_oldest()
-        return xp.cuda.Event(), xp.cuda.Event()
-
-    def _read_oldest(self) -> tuple[Any, Any]:
-        import cupy
-
-        start, stop = self._unread.popleft()
-        stop.synchronize()
-        self._seconds += cupy.cuda.get_elapsed_time(start, stop) / 1000
-        return start, stop
+    def _read_oldest(self) -> None:
+        device, start, stop = self._unread.popleft()
+        self._seconds += device.seconds_between(start, stop)

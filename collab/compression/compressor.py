@@ -7,6 +7,8 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from collab.communication import Communicator
+from collab.communication.device import device_of
 from collab.communication.dtypes import Array, array_module
 
 Payload: TypeAlias = tuple[Array, ...]
@@ -46,7 +48,7 @@ def module_of(x: Array) -> Any:
 
 
 def to_host(x: Array) -> np.ndarray:
-    return x if array_module(x) is np else x.get()
+    return device_of(x).to_host(x)
 
 
 def is_compressor(candidate: object) -> bool:
@@ -64,15 +66,10 @@ def require_compressor(candidate: object) -> None:
         )
 
 
-def require_communicator(comm: Any, place: str, needs: str = "allreduce") -> None:
+def require_communicator(comm: Communicator, place: str, needs: str = "allreduce") -> None:
     """`place` is the argument's position in words, and `needs` what the caller will use."""
     if not hasattr(comm, needs):
         raise TypeError(f"the {place} argument is the communicator, not {comm!r:.60}")
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def describe(compressor: object) -> str:

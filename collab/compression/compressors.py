@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from collab.arguments import require_count
 from collab.communication.arrays import to_float32
 from collab.communication.dtypes import Array, array_module
-from collab.compression.compressor import Compressor, Payload, module_of, require_count
+from collab.compression.compressor import Compressor, Payload, module_of
 from collab.compression.scheme import narrow
 
 
@@ -118,11 +119,11 @@ class QSGD(Compressor):
 
     def encode(self, x: Array, *, rng: Any) -> Payload:
         xp, levels = module_of(x), self._levels
-        blocks = _in_rows(x.ravel(), min(self.block, max(x.size, 1)))
+        blocks = in_rows(x.ravel(), min(self.block, max(x.size, 1)))
         norms = xp.sqrt((blocks.astype(np.float64) ** 2).sum(axis=1)).astype(np.float32)
         exact = (blocks / xp.where(norms > 0, norms, 1)[:, None]).ravel()[: x.size] * levels
         rounded = xp.floor(exact + rng.random(x.size, dtype=np.float32)).clip(-levels, levels)
-        codes = _in_rows((rounded + levels).astype(np.uint8), 8 // self.bits)
+        codes = in_rows((rounded + levels).astype(np.uint8), 8 // self.bits)
         packed = xp.zeros(len(codes), np.uint8)
         for place, shift in enumerate(self._shifts):
             packed |= codes[:, place] << shift
@@ -151,7 +152,7 @@ def _scatter(values: Array, indices: Array, like: Array) -> Array:
     return dense.reshape(like.shape)
 
 
-def _in_rows(flat: Array, width: int) -> Array:
+def in_rows(flat: Array, width: int) -> Array:
     """`flat` as rows of `width`, the last one filled up with zeros."""
     rows = array_module(flat).zeros((math.ceil(flat.size / width), width), flat.dtype)
     rows.reshape(-1)[: flat.size] = flat

@@ -6,9 +6,9 @@ import numpy as np
 
 from collab.communication.arrays import Operand
 from collab.communication.dtypes import Array
+from collab.compression._kernels.onebit.stage import AdamStep
 from collab.compression.allreduce import CompressedAllreduce
-from collab.compression.onebit.plain import OneBit
-from collab.compression.onebit.stage import AdamStep
+from collab.compression.onebit import OneBit
 
 
 def fuses_adam(reducer: Any) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from collab.arguments import require_count
+from collab.communication import Communicator
 from collab.communication.dtypes import Array
-from collab.compression.compressor import require_count
 from collab.compression.reducer import FeedbackReducer
-from collab.compression.scheme import ArrayScheme, Job, Scheme, State, all_finite
+from collab.compression.scheme import ArrayScheme, Scheme, State, Vector, all_finite
 
 
 class PowerSGD(FeedbackReducer):
@@ -25,7 +26,7 @@ class PowerSGD(FeedbackReducer):
 
     def __init__(
         self,
-        comm: Any,
+        comm: Communicator,
         rank: int = 4,
         *,
         shapes: Iterable[Sequence[int]] | None = None,
@@ -46,14 +47,14 @@ class PowerSGD(FeedbackReducer):
             self.comm, self.rank, shapes=shapes, error_feedback=self.error_feedback, seed=self._seed
         )
 
-    def _new_scheme(self, job: Job, shape: tuple[int, ...]) -> Scheme:
+    def _new_scheme(self, vector: Vector, shape: tuple[int, ...]) -> Scheme:
         shapes = self.shapes
         if shapes is None:
-            side = math.isqrt(job.size)
-            shapes = [(side, -(-job.size // side)) if len(shape) == 1 and side else shape]
-        elif (total := sum(map(math.prod, shapes))) != job.size:
-            raise ValueError(f"shapes add up to {total} elements, but the array has {job.size}")
-        return _PowerIteration(job, shapes, self.rank)
+            side = math.isqrt(vector.size)
+            shapes = [(side, -(-vector.size // side)) if len(shape) == 1 and side else shape]
+        elif (total := sum(map(math.prod, shapes))) != vector.size:
+            raise ValueError(f"shapes add up to {total} elements, but the array has {vector.size}")
+        return _PowerIteration(vector, shapes, self.rank)
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,14 @@ class _Matrix:
 
 
 class _PowerIteration(ArrayScheme):
-    def __init__(self, job: Job, shapes: list[tuple[int, ...]], rank: int) -> None:
-        super().__init__(job)
+    def __init__(self, vector: Vector, shapes: list[tuple[int, ...]], rank: int) -> None:
+        super().__init__(vector)
         self._rank = rank
         self._matrices: list[_Matrix] = []
         self._exact: list[slice] = []
         at = 0
         for shape in shapes:
-            place = slice(at, min(at + math.prod(shape), job.size))
+            place = slice(at, min(at + math.prod(shape), vector.size))
             rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
             if (rows + columns) * rank < place.stop - at:
                 self._matrices.append(_Matrix(place, rows, columns))
@@ -91,20 +92,20 @@ class _PowerIteration(ArrayScheme):
     def step(
         self, x: Array, state: State, seed: tuple[int, ...], signature: tuple
     ) -> tuple[Array, State]:
-        job, xp, layout = self.job, self.job.xp, self._matrices
-        with job.phase("encode"):
+        vector, xp, layout = self.vector, self.vector.xp, self._matrices
+        with vector.phase("encode"):
             due = x + state.get("worker_error", 0)
             matrices = [matrix.of(due, xp) for matrix in layout]
             guesses = self._guesses(state, seed[0])
             lefts = [matrix @ guess for matrix, guess in zip(matrices, guesses, strict=True)]
             exact = [due[place] for place in self._exact]
             message = _join(lefts + exact, xp)
-        job.comm.allreduce(message, op="mean", signature=signature)
+        vector.comm.allreduce(message, op="mean", signature=signature)
         mean, sent = xp.full_like(due, np.nan), due.copy()
         if not all_finite(message):
             return mean, {}
 
-        with job.phase("server"):
+        with vector.phase("server"):
             parts = _split(message, lefts + exact)
             for place, part in zip(self._exact, parts[len(lefts) :], strict=True):
                 mean[place] = part
@@ -112,20 +113,20 @@ class _PowerIteration(ArrayScheme):
             own = [matrix.T @ left for matrix, left in zip(matrices, lefts, strict=True)]
         if not layout:
             return mean, {}
-        message = job.comm.allreduce(_join(own, xp), op="mean")
+        message = vector.comm.allreduce(_join(own, xp), op="mean")
 
-        with job.phase("decode"):
+        with vector.phase("decode"):
             rights = _split(message, own)
             for matrix, left, right, mine in zip(layout, lefts, rights, own, strict=True):
                 matrix.put(mean, left @ right.T)
-                if job.keep_worker:
+                if vector.keep_worker:
                     matrix.put(sent, left @ mine.T)
             guesses = [_next_guess(*pair, xp) for pair in zip(rights, guesses, strict=True)]
             return mean, {"worker_error": due - sent, "right_factors": _join(guesses, xp)}
 
     def _guesses(self, state: State, seed: int) -> list[Array]:
         """The last call's right factors or, at first, the same random ones on every rank."""
-        xp = self.job.xp
+        xp = self.vector.xp
         shaped = [xp.empty((matrix.columns, self._rank), np.float32) for matrix in self._matrices]
         flat = state.get("right_factors")
         if flat is None:

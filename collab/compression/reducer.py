@@ -9,12 +9,15 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
+from collab.arguments import require_count
+from collab.communication import Communicator
 from collab.communication.arrays import Operand, to_float32
+from collab.communication.device import HOST, Device
 from collab.communication.dtypes import FLOATS, Array
 from collab.compression.clock import CodecClock
-from collab.compression.compressor import require_communicator, require_count, to_host
+from collab.compression.compressor import require_communicator, to_host
 from collab.compression.saved import from_bytes, require_saved_by, to_bytes
-from collab.compression.scheme import Job, Scheme, State, all_finite
+from collab.compression.scheme import Scheme, State, Vector, all_finite
 
 STATE_VERSION = 1
 
@@ -38,7 +41,7 @@ class ExactMean:
     codec_seconds = 0.0
     worker_error = server_error = None
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self.comm = comm
         self._last: Any = None
 
@@ -86,7 +89,9 @@ class FeedbackReducer(ABC):
     #: The parts of the state that are the same on every rank.
     _replicated: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, comm: Any, settings: str, keep: tuple[bool, bool], seed: int) -> None:
+    def __init__(
+        self, comm: Communicator, settings: str, keep: tuple[bool, bool], seed: int
+    ) -> None:
         require_communicator(comm, "first", "allgather")
         require_count("seed", seed, least=0)
         self.comm = comm
@@ -97,7 +102,7 @@ class FeedbackReducer(ABC):
         self._calls = 0
 
     @abstractmethod
-    def _new_scheme(self, job: Job, shape: tuple[int, ...]) -> Scheme: ...
+    def _new_scheme(self, vector: Vector, shape: tuple[int, ...]) -> Scheme: ...
 
     def __repr__(self) -> str:
         return self._settings
@@ -121,14 +126,13 @@ class FeedbackReducer(ABC):
         with self.comm.uninterrupted(), operand.on_stream():
             scheme = self._scheme
             if scheme is None:
-                scheme = self._build(shape, operand.xp, {})
-            elif scheme.job.xp is not operand.xp:
+                scheme = self._build(shape, operand.device, {})
+            elif scheme.vector.device is not operand.device:
                 with self._settled():
                     state = {name: to_host(array) for name, array in scheme.state().items()}
-                scheme = self._build(shape, operand.xp, state)
-            if operand.on_device:
-                self._clock.follow_latest(operand.xp)
-            if scheme.job.size:
+                scheme = self._build(shape, operand.device, state)
+            self._clock.follow_latest(operand.device)
+            if scheme.vector.size:
                 run(scheme, (self._seed, self._calls), signature)
             else:  # No payload, but the other ranks may not agree that it is empty.
                 nothing = operand.xp.empty((self.comm.size, 0), np.uint8)
@@ -168,7 +172,7 @@ class FeedbackReducer(ABC):
     @property
     def server_error(self) -> Array | None:
         """What this rank has yet to pass on of the chunk that it serves, without padding."""
-        served = self._scheme.job.served(self.comm.rank) if self._scheme else 0
+        served = self._scheme.vector.served(self.comm.rank) if self._scheme else 0
         return self._snapshot("server_error", (served,))
 
     def error_norms(self) -> tuple[float, float]:
@@ -184,12 +188,12 @@ class FeedbackReducer(ABC):
         """
         if self._scheme is None:
             return None
-        job = self._scheme.job
+        vector = self._scheme.vector
         with self._settled():
             state = self._scheme.state()
-            owed = job.xp.zeros(job.size, np.float32)
+            owed = vector.xp.zeros(vector.size, np.float32)
             owed += state.get("worker_error", 0)
-            owed[job.chunk(self.comm.rank)] += self.comm.size * state.get("server_error", 0)
+            owed[vector.chunk(self.comm.rank)] += self.comm.size * state.get("server_error", 0)
         return owed.reshape(self._shape)
 
     def set_residual(self, residual: Any) -> None:
@@ -199,7 +203,7 @@ class FeedbackReducer(ABC):
             values = to_float32(owed.flat(), owed.dtype)
             if not all_finite(values):
                 raise ValueError("the residual has non-finite values")
-            self._adopt(tuple(owed.shape), owed.xp, {"worker_error": values})
+            self._adopt(tuple(owed.shape), owed.device, {"worker_error": values})
 
     def reset(self) -> None:
         """Forget the errors and the shape, and restart the random stream."""
@@ -241,27 +245,30 @@ class FeedbackReducer(ABC):
         if shape is None:
             self.reset()
         else:
-            self._adopt(tuple(shape), np, arrays)
+            self._adopt(tuple(shape), HOST, arrays)
         self._seed, self._calls = seed, calls
 
-    def _build(self, shape: tuple[int, ...], xp: Any, state: State) -> Scheme:
-        job = Job(self.comm, self._clock, xp, math.prod(shape), *self._keep)
-        for name, size in (("worker_error", job.size), ("server_error", job.served(job.comm.rank))):
+    def _build(self, shape: tuple[int, ...], device: Device, state: State) -> Scheme:
+        vector = Vector(self.comm, self._clock, device, math.prod(shape), *self._keep)
+        for name, size in (
+            ("worker_error", vector.size),
+            ("server_error", vector.served(vector.comm.rank)),
+        ):
             if name in state and state[name].size != size:
                 raise ValueError(f"the saved {name} has {state[name].size} elements, not {size}")
-        scheme = self._new_scheme(job, shape)
+        scheme = self._new_scheme(vector, shape)
         if state:
             scheme.load(state)
         return scheme
 
-    def _adopt(self, shape: tuple[int, ...], xp: Any, state: State) -> None:
+    def _adopt(self, shape: tuple[int, ...], device: Device, state: State) -> None:
         with self._settled():
-            self._scheme, self._shape = self._build(shape, xp, state), shape
+            self._scheme, self._shape = self._build(shape, device, state), shape
 
     def _snapshot(self, name: str, shape: tuple[int, ...]) -> Array | None:
         if self._scheme is None:
             return None
-        xp = self._scheme.job.xp
+        xp = self._scheme.vector.xp
         with self._settled():
             snapshot = xp.zeros(math.prod(shape), np.float32)
             snapshot[...] = self._scheme.state().get(name, 0)
@@ -277,5 +284,5 @@ class FeedbackReducer(ABC):
         self._wait_for_device()
 
     def _wait_for_device(self) -> None:
-        if self._scheme is not None and self._scheme.job.xp is not np:
-            self._scheme.job.xp.cuda.Device().synchronize()
+        if self._scheme is not None:
+            self._scheme.vector.device.synchronize()

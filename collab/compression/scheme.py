@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from collab.communication import Communicator
 from collab.communication.arrays import Operand, from_float32, to_float32
+from collab.communication.device import Device, of_module
 from collab.communication.dtypes import Array, array_module
 from collab.compression.clock import CodecClock
 
@@ -21,15 +23,19 @@ FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
-class Job:
+class Vector:
     """One reducer's vector: who holds it, how it is cut up, and which errors are kept."""
 
-    comm: Any
+    comm: Communicator
     clock: CodecClock
-    xp: Any
+    device: Device
     size: int
     keep_worker: bool
     keep_server: bool
+
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
 
     @property
     def chunk_length(self) -> int:
@@ -45,14 +51,14 @@ class Job:
         return chunk.stop - chunk.start
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        return self.clock.phase(name, self.xp)
+        return self.clock.phase(name, self.device)
 
 
 class Scheme(ABC):
     """Reduces vectors of one size on one device."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, vector: Vector) -> None:
+        self.vector = vector
 
     @abstractmethod
     def run(self, x: Operand, seed: tuple[int, ...], signature: tuple) -> None:
@@ -79,8 +85,8 @@ class Scheme(ABC):
 class ArrayScheme(Scheme):
     """A scheme written as a pure function from an input and a state to the next of each."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, vector: Vector) -> None:
+        super().__init__(vector)
         self._state: State = {}
         self._finite = True
 
@@ -95,15 +101,18 @@ class ArrayScheme(Scheme):
         # Non-finite values are an expected case, and are reported once, through the output.
         with np.errstate(over="ignore", invalid="ignore"):
             mean, state = self.step(to_float32(flat, x.dtype), self._state, seed, signature)
-        with self.job.phase("store"):
+        with self.vector.phase("store"):
             finite = all_finite(mean)
             if not finite:
-                mean = self.job.xp.full_like(mean, np.nan)
+                mean = self.vector.xp.full_like(mean, np.nan)
             flat[...] = narrow(mean, x.dtype)
             x.store(flat)
         self._finite = finite
         if finite:
-            dropped = {"worker_error": self.job.keep_worker, "server_error": self.job.keep_server}
+            dropped = {
+                "worker_error": self.vector.keep_worker,
+                "server_error": self.vector.keep_server,
+            }
             self._state = {name: array for name, array in state.items() if dropped.get(name, True)}
 
     def last_call_finite(self) -> bool:
@@ -113,7 +122,7 @@ class ArrayScheme(Scheme):
         return self._state
 
     def load(self, state: State) -> None:
-        self._state = {name: self.job.xp.array(array) for name, array in state.items()}
+        self._state = {name: self.vector.xp.array(array) for name, array in state.items()}
 
     def undo_point(self) -> Callable[[], None]:
         return partial(setattr, self, "_state", self._state)
@@ -138,7 +147,23 @@ def norm(values: Array | None) -> float:
     return math.sqrt(float(sum((part * part).sum() for part in wide)))
 
 
+class RandomStream:
+    """Stands for `xp`'s generator with this seed, and makes it only if it is drawn from.
+
+    Making cuRAND's takes longer than compressing, and most compressors draw nothing.
+    """
+
+    def __init__(self, xp: Any, *seed: int) -> None:
+        self._xp, self._seed = xp, seed
+
+    @cached_property
+    def _generator(self) -> Any:
+        return of_module(self._xp).random_generator(np.random.SeedSequence(self._seed))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+
 def generator(xp: Any, *seed: int) -> Any:
     """A random stream of its own for every distinct seed tuple, on `xp`'s device."""
-    sequence = np.random.SeedSequence(seed)
-    return xp.random.default_rng(sequence if xp is np else int(sequence.generate_state(1)[0]))
+    return np.random.default_rng(seed) if xp is np else RandomStream(xp, *seed)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 
+from collab.arguments import require_count
 from collab.costs.units import format_bandwidth, format_seconds, parse_bandwidth, parse_seconds
 
 # The nominal rate in one direction, and the order of a small MPI message's one-way latency.
@@ -38,7 +40,8 @@ def _words(name: str) -> list[str]:
 class Link:
     """What each rank can send, and also receive: bytes per second, after a latency in seconds.
 
-    With `within_node`, each run of `ranks_per_node` consecutive ranks talks over that link.
+    With `within_node`, each run of `ranks_per_node` consecutive ranks talks over that link, and
+    shares one port of this one.
     """
 
     bandwidth: float
@@ -60,9 +63,7 @@ class Link:
             return
         if not isinstance(self.within_node, Link) or self.within_node.within_node is not None:
             raise ValueError("within_node must be a Link with no within_node of its own")
-        count = self.ranks_per_node
-        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-            raise ValueError(f"ranks_per_node must be a whole number from 1 up, not {count!r}")
+        require_count("ranks_per_node", self.ranks_per_node)
 
     @classmethod
     def parse(
@@ -107,6 +108,16 @@ class Link:
         if self.within_node and count and rank // count == other // count:
             return self.within_node
         return self
+
+    def node_ports(self, rank: int, sends: Iterable[tuple[int, int]]) -> dict[str, float]:
+        """The seconds for which a rank's (destination, bytes) hold the ports that nodes share."""
+        held: dict[str, float] = {}
+        if count := self.ranks_per_node:
+            for destination, size in sends:
+                if (here := rank // count) != (there := destination // count):
+                    for port in (f"out of node {here}", f"into node {there}"):
+                        held[port] = held.get(port, 0.0) + size / self.bandwidth
+        return held
 
     def __str__(self) -> str:
         label = format_bandwidth(self.bandwidth, bits=self._in_bits)

@@ -83,6 +83,16 @@ def parse_seconds(time: str | float) -> float:
     return float(number.scaleb(exponent))
 
 
+def as_bytes(size: str | float) -> float:
+    """`size` with any text parsed. A number stays as it is, since a formula's may be a fraction."""
+    return parse_bytes(size) if isinstance(size, str) else size
+
+
+def as_seconds(time: str | float) -> float:
+    """`time` with any text parsed. A number stays as it is, since a log's may be NaN."""
+    return parse_seconds(time) if isinstance(time, str) else time
+
+
 def _scaled(value: float, units: list[tuple[float, str]]) -> str:
     """Three significant digits, in the largest of the ascending units that gives at least 1."""
     fitting = [unit for unit in units if abs(value) / unit[0] >= 0.9995 and math.isfinite(value)]
@@ -91,14 +101,15 @@ def _scaled(value: float, units: list[tuple[float, str]]) -> str:
     return f"{number:.0f} {name}" if abs(number) >= 100 else f"{number:.3g} {name}"
 
 
-def format_bytes(size: float) -> str:
+def format_bytes(size: str | float) -> str:
     """A size in powers of 1024, such as "1.5 KiB"."""
     names = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
-    return _scaled(size, [(1024**power, name) for power, name in enumerate(names)])
+    return _scaled(as_bytes(size), [(1024**power, name) for power, name in enumerate(names)])
 
 
-def format_seconds(seconds: float) -> str:
+def format_seconds(seconds: str | float) -> str:
     """A time such as "50 µs"."""
+    seconds = as_seconds(seconds)
     if seconds == 0 or not math.isfinite(seconds):
         return f"{seconds:g} s"
     return _scaled(seconds, [(1e-9, "ns"), (1e-6, "µs"), (1e-3, "ms"), (1, "s")])
@@ -110,6 +121,11 @@ def format_bandwidth(bytes_per_second: float, *, bits: bool = False) -> str:
     prefixes = enumerate(("", "k", "M", "G", "T"))
     value = bytes_per_second * (8 if bits else 1)
     return _scaled(value, [(1000**power, prefix + unit) for power, prefix in prefixes])
+
+
+def format_gbit(gbit_s: float) -> str:
+    """A link speed that is given in Gbit/s, such as "300 Mbit/s"."""
+    return format_bandwidth(gbit_s * 1e9 / 8, bits=True)
 
 
 def name_ranks(ranks: Iterable[int], last: str = ", ") -> str:

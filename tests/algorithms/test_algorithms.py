@@ -163,6 +163,16 @@ def test_count_follows_waits_and_not_arrivals(cluster):
     assert cluster.run(count, lambda comm: comm.allreduce(1))[0].library_calls == ("allreduce",)
 
 
+def test_the_communicator_inside_count_is_one(cluster):
+    def send_if_real(comm):
+        if isinstance(comm, collab.Communicator):
+            comm.sendrecv(
+                np.zeros(1), (comm.rank + 1) % 4, out=np.zeros(1), source=(comm.rank - 1) % 4
+            )
+
+    assert cluster.run(count, send_if_real)[0].sent == (8,) * 4
+
+
 def test_each_is_short_and_shows_the_arguments_of_the_method():
     for collective, _, algorithm in EVERY:
         assert len(inspect.getsource(algorithm).splitlines()) <= 18

@@ -4,6 +4,8 @@ import itertools
 
 import numpy as np
 
+from collab.communication.device import device_of
+
 DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 LAYOUTS = {
     "plain": (5,),
@@ -67,7 +69,7 @@ class Case:
         assert str(result.dtype).removeprefix("torch.") == self.dtype
         assert tuple(result.shape) == np.shape(expected)
         if self.kind == "torch":
-            assert result.is_cuda == self.on_gpu
+            assert device_of(result).is_gpu == self.on_gpu
             result = result.cpu().double().numpy()
         plain = result.get() if self.kind == "cupy" else result
         np.testing.assert_allclose(plain.astype(float), np.asarray(expected, float), rtol=rtol)
@@ -151,6 +153,13 @@ class Case:
         x = self.array(mine)
         assert self.call("alltoall", x, out=x) is x
         self.expect(x, expected)
+
+        def part(sender, receiver):
+            return self.values(sender + 2 * receiver, ((sender + 2 * receiver + 1) % 3,))
+
+        parts = self.call("alltoallv", [self.array(part(rank, each)) for each in self.ranks])
+        for each, got in zip(self.ranks, parts, strict=True):
+            self.expect(got, part(each, rank))
 
     def messages(self):
         rank, size = self.comm.rank, self.comm.size

@@ -125,6 +125,10 @@ BAD_CALLS = [
     (lambda c: c.alltoall([np.ones(n) for n in (1, 1, 1, 2)]), ValueError, r"x\[3\] has shape"),
     (lambda c: c.allgather(np.ones(2), out=[np.ones(2)]), ValueError, r"needs shape \(4, 2\)"),
     (lambda c: c.allgatherv(np.ones(())), ValueError, "0-d"),
+    (lambda c: c.alltoallv(np.ones((4, 2))), TypeError, "must be a list"),
+    (lambda c: c.alltoallv([np.ones(2)] * 3), ValueError, "one array for each of the 4 ranks"),
+    (lambda c: c.alltoallv([np.ones((1, n)) for n in (1, 1, 1, 2)]), ValueError, r"parts\[3\]"),
+    (lambda c: c.alltoallv([np.ones(())] * 4), ValueError, "0-d"),
     (lambda c: c.send(np.ones(2), c.rank), ValueError, "this rank"),
     (lambda c: c.recv(np.ones(2), -1), ValueError, "source must be a rank"),
     (lambda c: c.subgroup([0, 0]), ValueError, "none twice"),
@@ -157,7 +161,7 @@ def test_a_bad_argument_is_named_before_anything_is_sent(cluster):
 
 def test_cuda_aware_is_refused_unless_the_library_is(on_ranks):
     def check(comm):
-        from collab.communication.transports.mpi import is_cuda_aware
+        from collab.communication.backends.mpi import is_cuda_aware
 
         try:
             comm.using(cuda_aware=True)
@@ -296,3 +300,45 @@ def test_from_torch_follows_a_torch_subgroup(cluster):
             collab.from_torch(group)
 
     assert cluster.run(check) == [None, (0, 3), None, (1, 1)]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_a_reduction_by_hand_takes_little_memory(on_ranks, dtype):
+    def extra_share(comm):
+        import tracemalloc
+
+        x = np.ones(32 << 20, dtype)
+        tracemalloc.start()
+        comm.allreduce(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return (x == 2).all(), peak / x.nbytes < 0.25
+
+    assert on_ranks(2, extra_share) == [(True, True)] * 2
+
+
+@pytest.mark.parametrize("length", [1, 5000])
+def test_a_new_row_of_the_table_is_a_working_collective(cluster, length):
+    def gatherv(comm):
+        from collab.costs import collectives as table, formulas
+
+        row = table.Collective(
+            "gatherv", table.ONE, table.RAGGED, {"direct": formulas.direct}, to_root=True
+        )
+        before = comm.bytes_sent
+        parts = comm._call(row, False, np.ones(length * comm.rank, np.int8), root=1)
+        return parts and [int(part.sum()) for part in parts], comm.bytes_sent - before
+
+    at_root = [length * rank for rank in range(4)], 0
+    assert cluster.run(gatherv) == [(None, 0), at_root, (None, 2 * length), (None, 3 * length)]
+
+
+def test_alltoallv_counts_the_bytes_that_leave(cluster):
+    def exchange(comm):
+        before = comm.bytes_sent
+        got = comm.alltoallv([np.full((peer, 2), comm.rank, np.int32) for peer in range(4)])
+        return [part.tolist() for part in got], comm.bytes_sent - before
+
+    for rank, (got, sent) in enumerate(cluster.run(exchange)):
+        assert got == [[[sender] * 2] * rank for sender in range(4)]
+        assert sent == 8 * (6 - rank)

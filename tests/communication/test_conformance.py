@@ -1,14 +1,19 @@
+from contextlib import nullcontext
+
 import conformance
 import numpy as np
 import pytest
+import simulated_gpu
 
 import collab
 
 SIZES = (1, 2, 3, 4)
+BY_THE_LIBRARY = {"CARGO_BYTES": -1}
 
 
-def conform(comm, n, through_torch, kinds, on_gpu=False, chunk_bytes=None, **options):
-    from collab.communication import transfers
+def conform(comm, n, through_torch, kinds, on_gpu=False, limits=None, lockstep=False, **options):
+    """`limits` replace those of `transfers`, so that small arrays take the ways of large ones."""
+    from collab.communication.call import transfers
 
     if through_torch:
         collab.init_torch(through_torch)
@@ -16,24 +21,32 @@ def conform(comm, n, through_torch, kinds, on_gpu=False, chunk_bytes=None, **opt
     group = comm if n == comm.size else comm.subgroup(range(comm.size)[: -n - 1 : -1])
     if group is None:
         return None
-    usual = transfers.CHUNK_BYTES
-    transfers.CHUNK_BYTES = chunk_bytes or usual
-    try:
-        with group.using(**options):
-            few = chunk_bytes or not options.get("check", True)
+    few = lockstep or "CHUNK_BYTES" in (limits or ()) or not options.get("check", True)
+    with pytest.MonkeyPatch.context() as patch, group.using(**options):
+        for name, value in (limits or {}).items():
+            patch.setattr(transfers, name, value)
+        patch.setattr(transfers, "_choose", transfers._choose.__wrapped__)  # without its cache
+        with group.lockstep() if lockstep else nullcontext():
             return conformance.run(group, kinds, on_gpu, ("int64",) if few else conformance.DTYPES)
-    finally:
-        transfers.CHUNK_BYTES = usual
 
 
 def members_passed(counts, n):
     return len([count for count in counts if count]) == n
 
 
-@pytest.mark.parametrize("n", SIZES)
+@pytest.mark.parametrize("n", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("backend", "limits"),
+    [(None, None), (None, BY_THE_LIBRARY), ("gloo", None)],
+    ids=["with-the-vote", "mpi", "torch"],
+)
+def test_every_call_on_the_host(cluster, backend, limits, n):
+    assert members_passed(cluster.run(conform, n, backend, ("numpy", "torch"), limits=limits), n)
+
+
 @pytest.mark.parametrize("backend", [None, "gloo"], ids=["mpi", "torch"])
-def test_every_call_on_the_host(cluster, backend, n):
-    assert members_passed(cluster.run(conform, n, backend, ("numpy", "torch")), n)
+def test_every_call_in_lockstep(cluster, backend):
+    assert members_passed(cluster.run(conform, 2, backend, ("numpy",), lockstep=True), 2)
 
 
 @pytest.mark.parametrize("backend", [None, "gloo"], ids=["mpi", "torch"])
@@ -43,7 +56,8 @@ def test_every_call_without_checks(cluster, backend):
 
 @pytest.mark.parametrize("backend", [None, "gloo"], ids=["mpi", "torch"])
 def test_every_call_in_chunks_of_seven_bytes(cluster, backend):
-    assert members_passed(cluster.run(conform, 2, backend, ("numpy",), chunk_bytes=7), 2)
+    limits = {"CHUNK_BYTES": 7, **BY_THE_LIBRARY}
+    assert members_passed(cluster.run(conform, 3, backend, ("numpy",), limits=limits), 3)
 
 
 @pytest.mark.gpu
@@ -65,11 +79,15 @@ def test_every_call_on_gpus(backend, options, n):
     cluster = collab.start(4, "cuda", replace=True)
     if options.get("cuda_aware") and not cluster.run(is_cuda_aware)[0]:
         pytest.skip("this MPI is not CUDA-aware")
-    assert members_passed(cluster.run(conform, n, backend, ("cupy", "torch"), True, **options), n)
+    if backend == "nccl" and simulated_gpu.is_on():
+        pytest.skip("torch's own NCCL backend is not simulated")
+    limits = BY_THE_LIBRARY if n % 2 else None
+    counts = cluster.run(conform, n, backend, ("cupy", "torch"), True, limits, **options)
+    assert members_passed(counts, n)
 
 
 def is_cuda_aware(comm):
-    from collab.communication.transports import mpi
+    from collab.communication.backends import mpi
 
     return mpi.is_cuda_aware()
 

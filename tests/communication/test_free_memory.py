@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from collab.communication import memory
+from collab.communication.device import cgroups
 
 VERSION_2 = {
     "cgroup": "0::/slurm/job_7/step_0\n",
@@ -23,15 +23,38 @@ CONTAINER = {
 }
 
 
+def quota_of_version_1(quota):
+    files = {"cpu/cpu.cfs_quota_us": f"{quota}\n", "cpu/cpu.cfs_period_us": "100000\n"}
+    return {"cgroup": "5:cpu,cpuacct:/docker/1\n", **files}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 @pytest.mark.parametrize(
     ("files", "free"), [(VERSION_2, [650]), (VERSION_1, [650]), (CONTAINER, [650]), ({}, [])]
 )
 def test_a_limit_above_the_own_cgroup_counts_and_the_page_cache_does_not(tmp_path, files, free):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(memory.free_in_cgroups(tmp_path / "cgroup", tmp_path)) == free
+    write(tmp_path, files)
+    assert list(cgroups.free_bytes(tmp_path / "cgroup", tmp_path)) == free
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cgroup": "0::/pod\n", "pod/cpu.max": "max 100000\n", "cpu.max": "250000 100000\n"}, [2]),
+        ({"cgroup": "0::/\n", "cpu.max": "50000 100000\n"}, [1]),
+        (quota_of_version_1(400000), [4]),
+        (quota_of_version_1(-1), []),
+    ],
+)
+def test_a_cpu_quota_counts_as_whole_cores(tmp_path, files, cores):
+    write(tmp_path, files)
+    assert list(cgroups.cores(tmp_path / "cgroup", tmp_path)) == cores
 
 
 def test_this_machine_has_some_and_no_more_than_its_own():
-    assert 0 < memory.free_on_host() <= psutil.virtual_memory().total
+    assert 0 < cgroups.free_on_host() <= psutil.virtual_memory().total

@@ -1,31 +1,37 @@
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import simulated_gpu
 
 import collab
-from collab.communication import devices
+from collab.communication.device import device_of, hardware
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["nccl", "mpi"])
 
 
 def test_ranks_share_a_gpu_only_if_host_and_device_are_the_same():
-    assert devices.any_shared([("a", "GPU-1"), ("a", "GPU-1")])
-    assert not devices.any_shared([("a", "GPU-1"), ("b", "GPU-1"), ("a", "GPU-2")])
-    assert not devices.any_shared([("a", None), ("a", None)])
+    assert hardware.any_shared([("a", "GPU-1"), ("a", "GPU-1")])
+    assert not hardware.any_shared([("a", "GPU-1"), ("b", "GPU-1"), ("a", "GPU-2")])
+    assert not hardware.any_shared([("a", None), ("a", None)])
 
 
 def test_the_nccl_id_arrives_unchanged(on_ranks):
     unique_id = bytes(range(128, 256))[:-3] + b"\0\1\0"
 
     def check(comm):
-        from collab.communication.transports.nccl import share_id
+        from collab.communication.backends.nccl import share_id
 
         received = []
 
         def exchange(*args):
-            received.append((yield from share_id(comm._group.host, *args)))
+            received.append(
+                (yield from share_id(comm._group.host, *args, SimpleNamespace(group=comm)))
+            )
 
-        list(exchange(unique_id if comm.rank == 0 else None))
-        list(exchange(unique_id[::-1] if comm.rank == 1 else None, 1 - comm.rank))
+        list(exchange(unique_id if comm.rank == 0 else None, (0, 1)))
+        list(exchange(unique_id[::-1] if comm.rank == 1 else None, (1, 0)))
         return received
 
     assert on_ranks(2, check) == [[unique_id, unique_id[::-1]]] * 2
@@ -42,7 +48,7 @@ def test_a_dropped_groups_gpu_transport_is_closed_only_by_all_its_ranks_together
                 closed.append(comm.rank)
 
         group = comm.subgroup(range(comm.size))
-        group._group.device_transport = Noting()
+        group._group.device_backend = Noting()
         seen = []
         for ranks in ([0, 1, 2], [3]):
             if comm.rank in ranks:
@@ -79,36 +85,48 @@ def test_a_result_that_the_background_thread_allocates_is_on_the_ranks_gpu(gpu_c
         handle = comm.allgatherv(comm.xp.ones(comm.rank + 1), async_op=True)
         while not handle.done():
             time.sleep(0.01)
-        return {f"cuda:{piece.device.id}" for piece in handle.wait()} == {comm.device}
+        return {device_of(piece).name for piece in handle.wait()} == {comm.device}
 
     assert gpu_cluster.run(check) == [True] * 2
+
+
+def smallest_sum(comm, x, async_op):
+    result = comm.allreduce(x, async_op=async_op)
+    return float((result.wait() if async_op else result).min())
 
 
 @pytest.mark.gpu
 @TRANSPORTS
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_call_waits_for_the_stream_that_fills_its_input(gpu_cluster, transport, async_op):
+    def check(comm, size, steps):
+        with comm.using(transport):
+            smallest_sum(comm, comm.xp.ones(1), async_op)
+            with comm.xp.cuda.Stream(non_blocking=True):
+                x = comm.xp.zeros(size, "float32")
+                for _ in range(steps):
+                    x += 1
+                return smallest_sum(comm, x[:1000], async_op) / steps
+
+    work = (1000, 20) if simulated_gpu.is_on() else (1 << 26, 200)  # a real GPU must be kept busy
+    assert gpu_cluster.run(check, *work) == [2] * 2
+
+
+@pytest.mark.gpu(needs="torch's streams")
+@TRANSPORTS
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_call_waits_for_torchs_stream(gpu_cluster, transport, async_op):
     def check(comm):
-        import cupy
         import torch
 
-        def total(x):
-            result = comm.allreduce(x, async_op=async_op)
-            return float((result.wait() if async_op else result).min())
-
         with comm.using(transport):
-            total(cupy.ones(1))
+            smallest_sum(comm, comm.xp.ones(1), async_op)
             with torch.cuda.stream(torch.cuda.Stream(comm.device)):
                 x = torch.zeros(1 << 20, device=comm.device)
                 torch.cuda._sleep(200_000_000)
-                from_torch = total(x.fill_(1))
-            with cupy.cuda.Stream(non_blocking=True):
-                x = cupy.zeros(1 << 26, "float32")
-                for _ in range(200):
-                    x += 1
-                return from_torch, total(x[:1000])
+                return smallest_sum(comm, x.fill_(1), async_op)
 
-    assert gpu_cluster.run(check) == [(2, 400)] * 2
+    assert gpu_cluster.run(check) == [2] * 2
 
 
 @pytest.mark.gpu
@@ -183,3 +201,89 @@ def test_two_groups_first_alltoalls_may_start_in_any_order(gpu_cluster):
             return [handle.wait()[:, 0].tolist() for handle in handles]
 
     assert gpu_cluster.run(check) == [[[0, 1]] * 2] * 2
+
+
+@pytest.mark.gpu
+@TRANSPORTS
+def test_a_ring_of_large_messages(transport):
+    def check(comm):
+        rank, n = comm.rank, comm.size
+        x, got = comm.xp.full(1 << 22, rank, "float32"), comm.xp.empty(1 << 22, "float32")
+        group, seen = comm.subgroup(range(n)), []
+        with comm.using(transport):
+            for _ in range(2):  # before the group has an NCCL communicator, and after
+                group.sendrecv(x, (rank + 1) % n, out=got, source=(rank - 1) % n)
+                seen += [float(got.min()), float(got.max())]
+                sent = group.send(x + 10, (rank + 1) % n, async_op=True)
+                group.recv(got, (rank - 1) % n)
+                sent.wait()
+                seen += [float(got.min()) - 10, float(got.max()) - 10]
+                group.allreduce(comm.xp.ones(1))
+        group.close()
+        return set(seen)
+
+    assert collab.start(4, "cuda", replace=True).run(check) == [{3}, {0}, {1}, {2}]
+
+
+@pytest.mark.gpu
+def test_a_sendrecv_pairs_with_a_recv_that_comes_before_the_send(gpu_cluster):
+    def check(comm):
+        x, got = comm.xp.full(1 << 20, comm.rank + 1.0), comm.xp.empty(1 << 20)
+        with comm.using("nccl"):
+            if comm.rank == 0:
+                return float(comm.sendrecv(x, 1, out=got, source=1).min())
+            comm.send(x + float(comm.recv(got, 0).min()), 0)
+
+    assert gpu_cluster.run(check)[0] == 3
+
+
+@pytest.mark.gpu
+@TRANSPORTS
+def test_a_mean_neither_underflows_nor_overflows_and_nan_survives(gpu_cluster, transport):
+    def check(comm):
+        import torch
+
+        xp, found = comm.xp, []
+        with comm.using(transport):
+            for dtype in ("float16", "float32"):
+                tiniest = float(np.finfo(dtype).smallest_subnormal if "16" in dtype else 2**-126)
+                found.append(float(comm.allreduce(xp.full(9, tiniest, dtype), "mean")[0]) / tiniest)
+            found.append(float(comm.allreduce(xp.full(9, 60000, "float16"), "mean")[0]))
+            brain = torch.full((9,), 3.0 + comm.rank, dtype=torch.bfloat16, device=comm.device)
+            found.append(comm.allreduce(brain, "mean")[0].item())
+            for op in ("min", "max"):
+                x = xp.arange(2.0)
+                x[comm.rank] = np.nan
+                found.append(bool(xp.isnan(comm.allreduce(x, op)).all()))
+        return found
+
+    assert gpu_cluster.run(check) == [[1, 1, 60000, 3.5, True, True]] * 2
+
+
+@pytest.mark.parametrize(
+    ("cupy", "cuda", "words"),
+    [
+        ("14.2.0", "'13.0'", None),
+        ("13.6.0", "'13.0'", "CuPy 13.6.0 is older than 14"),
+        ("14.2.0", "None", "torch 2.13.0 is not built for CUDA"),
+    ],
+)
+def test_builds_that_cannot_use_the_gpu_fall_back_or_refuse(tmp_path, run_job, cupy, cuda, words):
+    files = {"cupy/_version.py": f"__version__ = '{cupy}'", "cupy/__init__.py": ""}
+    files |= {"torch/version.py": f"__version__, cuda = '2.13.0', {cuda}", "torch/__init__.py": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    script = """
+from collab.communication.device import hardware
+hardware.visible_gpus = lambda: ["one"]
+print(hardware.resolve("auto"), flush=True)
+hardware.resolve("cuda")
+"""
+    job = run_job([sys.executable, "-E", "-c", script], cwd=tmp_path)
+    if words is None:
+        assert (job.stdout, job.stderr) == ("cuda\n", "")
+    else:
+        assert job.stdout == "cpu\n"
+        assert f"the ranks use the CPU because {words}" in job.stderr
+        assert f"ValueError: device='cuda' was asked for, but {words}" in job.stderr

@@ -1,4 +1,4 @@
-"""Times have lower bounds only, since a busy machine may take as long as it likes."""
+"""The link's times are exact on a clock that the tests drive. Real ones have lower bounds only."""
 
 import json
 import time
@@ -7,10 +7,12 @@ import warnings
 import numpy as np
 import pytest
 
-from collab.cluster.services import post
-from collab.communication import traffic
-from collab.communication.pacing import Pacer
-from collab.costs import Link
+from collab.cluster.engine.services import post
+from collab.communication.link import pacing
+from collab.communication.link.nodes import NodePorts
+from collab.communication.link.pacing import Pacer
+from collab.costs import Link, traffic
+from collab.costs.collectives import COLLECTIVES
 from collab.errors import LinkWarning
 
 # One message of SIZE takes UNIT seconds on SLOW.
@@ -18,11 +20,15 @@ SIZE, SLOW, UNIT = 40_000, "1 MB/s", 0.04
 
 
 def message(pacer, name, rank, peer, size=100, now=0.0):
-    return pacer.book(name, (rank, peer), traffic.of_call(name, rank, 8, peer, size, None), now)
+    return pacer.book(
+        name, (rank, peer), traffic.of_library(COLLECTIVES[name], rank, 8, peer, size), now
+    )
 
 
 def collective(pacer, name, ranks, size=100):
-    return pacer.book(name, ranks, traffic.of_call(name, 0, len(ranks), None, size, None), 0.0)
+    return pacer.book(
+        name, ranks, traffic.of_library(COLLECTIVES[name], 0, len(ranks), None, size), 0.0
+    )
 
 
 def test_messages_share_a_port_but_not_a_direction_or_their_latency():
@@ -78,6 +84,40 @@ def run_timed(cluster, work, *link, **options):
     return list(results), max(ends) - min(starts)
 
 
+class DrivenClock(pacing.Clock):
+    """Stands still, and lets no call wait. `advance` moves it to when all calls so far are over."""
+
+    now = latest = 0.0
+
+    def at(self, moment):
+        return self.now
+
+    def until(self, reading):
+        self.latest = max(self.latest, reading)
+        return iter(())
+
+    def advance(self):
+        self.now = self.latest
+
+
+def run_driven(cluster, work, *link, **options):
+    """`work`'s results, and the seconds that the link has given the slowest rank."""
+
+    def driven(comm):
+        with pytest.MonkeyPatch.context() as patch, comm.link(*link, **options, warn=False):
+            patch.setattr(pacing, "clock", DrivenClock())
+            return work(comm), pacing.clock.latest
+
+    results, seconds = zip(*cluster.run(driven), strict=True)
+    return list(results), pytest.approx(max(seconds))
+
+
+def test_the_real_clock_waits_until_the_moment_and_no_longer(monkeypatch):
+    readings = iter([1.0, 1.9, 2.0])
+    monkeypatch.setattr(pacing, "perf_counter", lambda: next(readings))
+    assert list(pacing.clock.until(pacing.clock.at(2.0))) == [2.0, 2.0]
+
+
 def filled(comm, *shape):
     return np.full((*shape, SIZE // 8), comm.rank + 1.0)
 
@@ -97,9 +137,9 @@ def test_pacing_changes_the_time_and_nothing_else(cluster, name, rows, units, ro
         before = comm.bytes_sent
         return getattr(comm, name)(filled(comm, *rows)), comm.bytes_sent - before
 
-    paced, seconds = run_timed(cluster, work, SLOW, "5 ms")
+    paced, seconds = run_driven(cluster, work, SLOW, "5 ms")
     np.testing.assert_equal(paced, cluster.run(work))
-    assert seconds >= units * UNIT + rounds * 0.005
+    assert seconds == units * UNIT + rounds * 0.005
 
 
 def test_a_parameter_servers_bottleneck_emerges(cluster):
@@ -110,13 +150,14 @@ def test_a_parameter_servers_bottleneck_emerges(cluster):
             return comm.recv(x, 0)[0]
         arrivals = [comm.recv(x.copy(), rank, async_op=True) for rank in (1, 2, 3)]
         x += sum(arrival.wait() for arrival in arrivals)
+        pacing.clock.advance()
         for departure in [comm.send(x, rank, async_op=True) for rank in (1, 2, 3)]:
             departure.wait()
         return x[0]
 
-    sums, seconds = run_timed(cluster, work, SLOW)
+    sums, seconds = run_driven(cluster, work, SLOW)
     assert sums == [10] * 4
-    assert seconds >= 6 * UNIT  # a ring needs 1.5
+    assert seconds == 6 * UNIT  # a ring needs 1.5
 
 
 def test_subgroups_share_their_parents_link(cluster):
@@ -128,9 +169,9 @@ def test_subgroups_share_their_parents_link(cluster):
             group.close()
         return sums
 
-    sums, seconds = run_timed(cluster, work, "250 kB/s")
+    sums, seconds = run_driven(cluster, work, "250 kB/s")
     assert sums == [[3, 4], [3, 6], [7, 4], [7, 6]]
-    assert seconds >= 2 * 4 * UNIT
+    assert seconds == 2 * 4 * UNIT
 
 
 def test_ranks_of_one_node_use_the_link_within_it(cluster):
@@ -139,9 +180,54 @@ def test_ranks_of_one_node_use_the_link_within_it(cluster):
         return comm.sendrecv(x, comm.rank ^ 1, out=x.copy(), source=comm.rank ^ 1)[0]
 
     # On the link between nodes this would take eleven hours.
-    values, seconds = run_timed(cluster, work, "1 B/s", within_node=SLOW, ranks_per_node=2)
+    values, seconds = run_driven(cluster, work, "1 B/s", within_node=SLOW, ranks_per_node=2)
     assert values == [2, 1, 4, 3]
-    assert seconds >= UNIT
+    assert seconds == UNIT
+
+
+def exchange_with(comm, peer):
+    x = filled(comm)
+    comm.sendrecv(x, peer, out=x.copy(), source=peer)
+
+
+@pytest.mark.parametrize(
+    ("calls", "units"),
+    [
+        (lambda comm, mesh: mesh["inside"].allreduce(filled(comm)), 0.1),
+        (lambda comm, mesh: mesh["across"].allreduce(filled(comm)), 2),
+        (lambda comm, mesh: comm.rank % 2 or mesh["across"].allreduce(filled(comm)), 1),
+        (lambda comm, mesh: exchange_with(comm, comm.rank ^ 2), 2),
+        (lambda comm, mesh: comm.allreduce(filled(comm)), 1.5),  # a ring leaves each node once
+        (lambda comm, mesh: comm.alltoall(filled(comm, 4)), 4),
+    ],
+)
+def test_a_nodes_ranks_share_its_port_and_one_alone_has_all_of_it(cluster, calls, units):
+    def work(comm):
+        calls(comm, comm.mesh(across=2, inside=2))
+        comm.barrier()  # on this clock, a rank would leave before the others had booked
+
+    _, seconds = run_driven(cluster, work, SLOW, within_node="10 MB/s", ranks_per_node=2)
+    assert seconds == units * UNIT
+    assert not NodePorts(cluster.run(lambda comm: comm._shared.job)[0]).path.exists()
+
+
+def test_a_nodes_port_has_two_directions_and_is_given_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    link = Link(100, within_node=Link(400), ranks_per_node=2)
+    pacers = [Pacer(link, "job") for _ in range(6)]
+
+    def send(rank, peer, pacer=None):
+        sent = traffic.of_library(COLLECTIVES["send"], rank, 6, peer, 100)
+        return (pacer or pacers[rank]).book("send", (rank, peer), sent, 0.0, sent.sends)
+
+    assert [send(0, 2), send(3, 1), send(1, 4), send(5, 3)] == [1, 1, 2, 2]
+    pacers.append(Pacer(link, "another job"))
+    assert send(0, 2, pacers[-1]) == 1
+    pacers[3].leave()
+    assert send(2, 0) == 1
+    for pacer in pacers:
+        pacer.leave()
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_link_ends_with_its_block_and_none_lifts_it(cluster):
@@ -223,9 +309,9 @@ def test_device_arrays_are_paced(gpu_cluster, transport):
         with comm.using(transport=transport):
             return float(comm.allreduce(comm.xp.asarray(filled(comm)))[0])
 
-    sums, seconds = run_timed(gpu_cluster, work, SLOW)
+    sums, seconds = run_driven(gpu_cluster, work, SLOW)
     assert sums == [3, 3]
-    assert seconds >= UNIT
+    assert seconds == UNIT
 
 
 def test_link_and_log_work_over_torch_distributed(mpiexec, tmp_path):

@@ -127,6 +127,7 @@ def test_every_call_is_logged_with_its_size_and_adds_up_to_bytes_sent(cluster):
         comm.scatter(None if comm.rank else rows)
         comm.reduce_scatter(rows)
         comm.alltoall(rows)
+        comm.alltoallv(list(rows))
         comm.sendrecv(x, (comm.rank + 1) % 4, out=x.copy(), source=(comm.rank - 1) % 4)
         comm.barrier()
         with comm.log.span("regroup"):
@@ -139,14 +140,14 @@ def test_every_call_is_logged_with_its_size_and_adds_up_to_bytes_sent(cluster):
     assert set(zip(table["op"], table["bytes"], strict=True)) == {
         *((op, 400) for op in ("allreduce", "reduce", "broadcast", "send", "recv")),
         *((op, 1600) for op in ("allgather", "allgatherv", "gather", "scatter")),
-        *((op, 1600) for op in ("reduce_scatter", "alltoall")),
+        *((op, 1600) for op in ("reduce_scatter", "alltoall", "alltoallv")),
         *((op, 0) for op in ("barrier", "split", "close", "span")),
     }
     assert trace.traffic().sum(axis=1).tolist() == sent
     assert not table[table["op"].isin(["send", "recv", "barrier"])]["modelled"].any()
     assert table[table["op"] == "allreduce"]["modelled"].all()
     calls = table[table["op"] != "span"].groupby("call")["rank"].size()
-    assert sorted(calls) == [2] * 4 + [4] * 12
+    assert sorted(calls) == [2] * 4 + [4] * 13
 
 
 def test_the_late_rank_is_named_across_cells_and_subgroups(cluster):
@@ -197,10 +198,10 @@ def test_a_logged_async_call_does_not_block_and_is_timed_to_its_end(cluster):
     assert second.seconds >= second.queued >= 0.05
 
 
-def test_unchecked_calls_are_logged_with_no_wait(cluster):
+def test_calls_in_lockstep_are_logged_with_no_wait(cluster):
     def work(comm):
-        comm.log.start()
-        with comm.using(check=False):
+        comm.log.start("allreduce")
+        with comm.lockstep():
             comm.allreduce(np.ones(4))
         return math.isnan(comm.log.events[0].waited)
 

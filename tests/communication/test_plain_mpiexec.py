@@ -38,6 +38,35 @@ def test_an_uncaught_error_ends_the_job_despite_a_busy_rank(mpiexec):
     assert "KeyError: 'boom'" in job.stderr
 
 
+def test_ranks_that_fail_together_each_give_a_whole_traceback(mpiexec, tmp_path):
+    job = mpiexec(3, "import collab\ncollab.world().barrier()\nraise KeyError", merged=True)
+    lines = [
+        "Traceback (most recent call last):",
+        f'  File "{tmp_path / "job.py"}", line 3, in <module>',
+        "    raise KeyError",
+        "KeyError",
+    ]
+    for rank in range(3):
+        assert "".join(f"[rank {rank}] {line}\n" for line in lines) in job.stderr
+
+
+@pytest.mark.slow
+def test_torchs_own_hook_does_not_swallow_the_traceback(mpiexec):
+    job = mpiexec(
+        2,
+        """
+        import time, collab
+        comm = collab.world()
+        collab.init_torch()
+        if comm.rank == 1:
+            raise KeyError("boom")
+        time.sleep(600)
+        """,
+    )
+    assert job.returncode != 0
+    assert "[rank 1] KeyError: 'boom'" in job.stderr.splitlines(), job.stderr
+
+
 def test_a_rank_that_leaves_early_is_named(mpiexec):
     job = mpiexec(2, "import collab\nif collab.world().rank: collab.world().barrier()")
     assert job.returncode != 0

@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 import time
@@ -47,6 +48,14 @@ def test_it_answers_as_the_communicator_does(on_ranks, n):
 
 @pytest.mark.gpu
 def test_it_answers_as_the_communicator_does_on_gpus(gpu_cluster):
+    def refusal(comm):
+        try:
+            SymmetricWorkspace(comm, 64).close()
+        except ValueError as error:
+            return str(error)
+
+    if (reason := gpu_cluster.run(refusal)[0]) and re.search("and a peer|on one host", reason):
+        pytest.skip(reason)
     gpu_cluster.run(conform, ["cupy", "torch"], True)
 
 

@@ -130,6 +130,8 @@ def test_every_named_method_sends_its_packed_bytes(run, ranks):
         "1bit-no-ef": 4096 // 8 + 8,
         "fp16": 2 * 4096,
         "bf16": 2 * 4096,
+        "int8": 4096 + 16 * 4,
+        "fp8": 4096 + 16 * 4,
         "topk": 41 * 8,
         "randk": 410 * 4 + 4,
         "qsgd": 4096 // 2 + 32 * 4,

@@ -50,7 +50,7 @@ def test_any_shape_and_calls_after_a_non_finite_one(on_ranks, ranks, compressor)
 def roundings(comm, compressor):
     # Every float16 and bfloat16, every tie between two of them, and the neighbours of both.
     bits = (np.arange(2**20, dtype=np.uint32)[:, None] << 12) + np.uint32([0, 1, 0xFFF])
-    x = bits.view(np.float32).ravel()
+    x = np.tile(bits.view(np.float32).ravel(), 3)  # long enough to be written past the cache
     assert np.isfinite(assert_same(comm, both(comm, compressor), x[abs(x) < 3.38e38])).all()
     assert_same(comm, both(comm, compressor), np.float32([1, 3.4e38]))  # bfloat16 rounds to inf
 

@@ -9,7 +9,7 @@ import pytest
 # A small kernel stands for the real ones, which take seconds to compile.
 SCRIPT = """
 import sys
-from collab.compression.vector.jit import compile_once, kernel
+from collab.compression._kernels.cpu.jit import compile_once, kernel
 
 @kernel
 def double(x):
@@ -52,13 +52,14 @@ def test_processes_that_start_together_compile_once(tmp_path, writable):
 
 def test_a_changed_helper_is_compiled_again(tmp_path):
     (tmp_path / "script.py").write_text(
-        "from collab.compression.vector.jit import kernel\n"
+        "from collab.compression._kernels.cpu.jit import kernel\n"
         "from helpers import factor\n"
         "print(kernel(lambda x: factor() * x)(21))\n"
     )
     for factor in (2, 10):
         (tmp_path / "helpers.py").write_text(
-            f"from collab.compression.vector.jit import helper\nfactor = helper(lambda: {factor})\n"
+            f"from collab.compression._kernels.cpu.jit import helper\n"
+            f"factor = helper(lambda: {factor})\n"
         )
         said = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
         assert int(said) == factor * 21

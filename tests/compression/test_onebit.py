@@ -104,7 +104,7 @@ def long_vector(comm, size):
 @pytest.mark.parametrize("ranks", [1, GPU])
 def test_long_and_unaligned_vectors_repeat_exactly(run, ranks):
     # Long enough for the CPU to write past its cache, and for GPU threads to loop.
-    run(ranks, long_vector, 2**23 + 2**20 + 5 if ranks == "gpu" else 2**21 + 5)
+    run(ranks, long_vector, 2**23 + 2**20 + 5)
 
 
 def on_both_devices(comm):
@@ -140,7 +140,7 @@ def on_side_streams(comm):
     assert reducer.codec_seconds > 0
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(needs="torch's streams")
 def test_kernels_run_on_the_callers_stream(gpu_cluster):
     gpu_cluster.run(on_side_streams)
 

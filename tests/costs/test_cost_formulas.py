@@ -2,12 +2,14 @@ import math
 
 import pytest
 
-from collab.costs import algorithm_bandwidth, bus_bandwidth, cost
-from collab.costs.formulas import FORMULAS, Cost
+from collab.costs import algorithm_bandwidth, bus_bandwidth, cost, format_bytes, format_seconds
+from collab.costs.collectives import FORMULAS
+from collab.costs.formulas import Cost
 
 
 def test_a_megabyte_in_a_millisecond_on_four_ranks():
     expected = {"allreduce": 1.5, "allgather": 0.75, "gather": 0.75, "broadcast": 1, "send": 1}
+    expected |= dict.fromkeys(["allgatherv", "alltoall", "alltoallv", "reduce_scatter"], 0.75)
     assert algorithm_bandwidth(1e6, 1e-3) == 1
     assert {name: bus_bandwidth(name, 1e6, 1e-3, 4) for name in expected} == expected
     assert bus_bandwidth("allreduce", 1e6, 1e-3, 1) == 0
@@ -52,3 +54,19 @@ def test_no_algorithm_has_a_bus_bandwidth_above_its_link():
 def test_an_unknown_algorithm_lists_the_known():
     with pytest.raises(ValueError, match="rabenseifner"):
         cost("allreduce", "butterfly", 8, 4)
+
+
+def test_a_rank_count_is_a_whole_number():
+    assert cost("allreduce", "ring", 8, 1e3) == cost("allreduce", "ring", 8, 1000)
+    for bad in (0, 2.5, "64"):
+        with pytest.raises(ValueError, match="world_size must be a whole number"):
+            cost("allreduce", "ring", 8, bad)
+
+
+def test_sizes_and_times_may_have_units():
+    assert cost("allreduce", "ring", "14 GB", 64) == Cost(126, 2 * 14e9 * 63 / 64)
+    assert algorithm_bandwidth("1 MB", "1 ms") == 1
+    assert bus_bandwidth("allreduce", "1 MB", "1 ms", 4) == 1.5
+    assert (format_bytes("2048 KiB"), format_seconds("1500 us")) == ("2 MiB", "1.5 ms")
+    with pytest.raises(ValueError, match="could mean bits"):
+        cost("allreduce", "ring", "14 Gb", 64)

@@ -2,25 +2,28 @@
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any
 
-from collab.communication.calls import Call, Channel, Signature
+from collab.communication.call.calls import Call, Channel
+from collab.communication.checks.compare import Description
 from collab.errors import CollectiveError
 
 # Calls made outside any cell, as under plain mpiexec, all belong to this one.
 OUTSIDE = 0
 
 
-@dataclass(slots=True)
 class Meeting:
     """The peers' side of one call."""
 
-    cell: "Cell"
-    calls: dict[int, tuple[Signature, str, Any]]
-    votes: dict[int, tuple[bool, float]]
-    withdrawn: tuple[type[CollectiveError], str] | None = None
-    deadlock: str | None = None
-    voted: bool = False
+    __slots__ = ("calls", "cargo", "cell", "deadlock", "terms", "voted", "withdrawn")
+
+    def __init__(self, cell: "Cell") -> None:
+        self.cell = cell
+        self.calls: dict[int, Description] = {}
+        self.cargo: dict[int, bytes | None] = {}  # of each rank that has voted
+        self.terms: tuple[tuple[bool, float, int], ...] = ()  # may_block, delay and turn of each
+        self.voted = False  # so that this rank can no longer withdraw
+        self.withdrawn: tuple[type[CollectiveError], str] | None = None
+        self.deadlock: str | None = None
 
 
 @dataclass(slots=True)
@@ -31,10 +34,8 @@ class Cell:
     ranks: frozenset[int] = frozenset()
     counts: dict[Channel, int] = field(default_factory=dict)
     meetings: dict[tuple[Channel, int], Meeting] = field(default_factory=dict)
-    # Why each rank that has left did so, and how many calls it had made if some were unchecked.
-    ended: dict[int, tuple[str, dict[Channel, int]]] = field(default_factory=dict)
+    ended: dict[int, str] = field(default_factory=dict)  # why each rank that has left did so
     last_call: Call | None = None
-    unchecked: bool = False
     notices: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)
     older_threads: frozenset[threading.Thread] = frozenset()
 
@@ -45,7 +46,7 @@ class Cell:
         """The record of a call, or None if this rank has been through it already."""
         meeting = self.meetings.get((channel, number))
         if meeting is None and not self.has_made(channel, number):
-            meeting = self.meetings[channel, number] = Meeting(self, {}, {})
+            meeting = self.meetings[channel, number] = Meeting(self)
         return meeting
 
 

@@ -9,7 +9,13 @@ from mpi4py import MPI
 
 _LARGEST_MESSAGE = 1 << 22
 _BYTE = MPI.BYTE
-_VERSION = 2  # later ones keep a table of shared objects, which costs more than it saves here
+_VERSION = 2  # later ones note which objects are shared, so equal values may differ in bytes
+
+decode = marshal.loads
+
+
+def encode(value: Any) -> bytes:
+    return marshal.dumps(value, _VERSION)
 
 
 class _ProbingInbox:
@@ -41,7 +47,7 @@ class Mailbox:
 
     def __init__(self, mpi: MPI.Intracomm) -> None:
         self._mpi = mpi
-        self._unsent: list[MPI.Request] = []
+        self.unsent: list[MPI.Request] = []
         # Untouched pages cost no memory, and decoding stops at the end of the message.
         self._buffer = np.empty(_LARGEST_MESSAGE, np.uint8).data
         self._inbox: MPI.Prequest | _ProbingInbox
@@ -56,9 +62,9 @@ class Mailbox:
     def send(self, message: tuple[Any, ...], ranks: Iterable[int]) -> None:
         data = marshal.dumps(message, _VERSION)
         for rank in ranks:
-            request = self._mpi.Isend((data, _BYTE), rank)
+            request = self._mpi.Isend(data, rank)
             if not request.Test():
-                self._unsent.append(request)
+                self.unsent.append(request)
 
     def receive(self, tries: int = 1) -> tuple[Any, ...] | None:
         arrived = self._inbox.Test
@@ -66,16 +72,16 @@ class Mailbox:
             if arrived():
                 break
         else:
-            while self._unsent and self._unsent[-1].Test():
-                self._unsent.pop()
+            while self.unsent and self.unsent[-1].Test():
+                self.unsent.pop()
             return None
         message: tuple[Any, ...] = marshal.loads(self._buffer)
         self._inbox.Start()
         return message
 
     def has_unsent(self) -> bool:
-        self._unsent = [request for request in self._unsent if not request.Test()]
-        return bool(self._unsent)
+        self.unsent = [request for request in self.unsent if not request.Test()]
+        return bool(self.unsent)
 
     def close(self) -> None:
         if isinstance(self._inbox, MPI.Prequest):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
-from collab.communication.calls import Call
+from collab.communication.call.calls import Call
 from collab.communication.checks import wording
 from collab.communication.checks.cells import Cell, missing
 from collab.communication.checks.wording import Wait
@@ -23,7 +23,7 @@ _OWN_THREADS = "collab-"  # such as the pools for kernels and for NCCL, which ar
 
 
 class StallWatch:
-    def __init__(self, rank: int, send: Callable[[tuple[Any, ...], Iterable[int]], None]) -> None:
+    def __init__(self, rank: int, send: Callable[[Any, int, Any, Iterable[int]], None]) -> None:
         self._rank = rank
         self._send = send
         self._blocked: Sequence[Call] = ()
@@ -55,7 +55,7 @@ class StallWatch:
                 self._tell(PROBE, cell, [*path, wait], missing(call))
 
     def _tell(self, kind: str, cell: Cell, path: list[Wait], ranks: Iterable[int]) -> None:
-        self._send((kind, cell.number, self._rank, [tuple(wait) for wait in path]), ranks)
+        self._send(kind, cell.number, [tuple(wait) for wait in path], ranks)
 
     def on_probe(self, cell: Cell, path: list[Wait]) -> None:
         if not self._blocked or self._blocked[0].meeting.cell is not cell:
@@ -112,6 +112,9 @@ def _another_thread_may_call(cell: Cell) -> bool:
 
 def _on_autograds_thread() -> bool:
     """Autograd runs a GPU's backward pass on a thread of its own, while the caller waits."""
-    torch: Any = sys.modules.get("torch")
+    if "torch" not in sys.modules:
+        return False
+    from collab.torch_private import backward_id
+
     foreign = isinstance(threading.current_thread(), threading._DummyThread)
-    return bool(foreign and torch and torch._C._current_graph_task_id() != -1)
+    return foreign and backward_id() != -1

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from collab.communication.calls import FIELDS, Call, Channel, Signature, T
-from collab.errors import MismatchError
+from collab.communication.call.calls import FIELDS, Call, Channel, Signature, T
+from collab.errors import CollectiveError, DeadlockError, MismatchError
 
 
 class Wait(NamedTuple):
@@ -50,7 +50,7 @@ def mismatch(call: Call, calls: dict[int, tuple[Signature, str]]) -> MismatchErr
             values[0] = "send" if rank == call.channel[1] else "recv"
         rows.append([rank, *values, where])
     subject = " and ".join("collective" if index == 0 else FIELDS[index] for index in differing)
-    group = "" if call.group_name == "world" else f" on group {call.group_name}"
+    group = "" if call.group.name == "world" else f" on group {call.group.name}"
     kind = "message" if len(call.channel) > 1 else "call"
     return MismatchError(
         f"the ranks disagree on the {subject} of {kind} {call.number + 1}{group}, "
@@ -93,3 +93,13 @@ def why_leaving(rank: int, error: BaseException, where: str = "") -> str:
     return f"rank {rank} raised {type(error).__name__}: {summary}" + (
         f" ({where})" if where else ""
     )
+
+
+def failure(call: Call, kind: type[CollectiveError], reason: str) -> CollectiveError:
+    """The error of a call that cannot go on because of what happened elsewhere."""
+    if kind in (DeadlockError, MismatchError):
+        return kind(reason)
+    waiting = f"{call.describe()} at {call.where}"
+    error = kind(f"{reason}\n  This rank was in {waiting}")
+    error.root_cause, error.waiting = reason, waiting
+    return error

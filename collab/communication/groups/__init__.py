@@ -1,17 +1,21 @@
-"""A set of ranks and its transports. A `Communicator` keeps its group when those are replaced."""
+"""A set of ranks and its backends. A `Communicator` keeps its group when those are replaced."""
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-from collab.communication import devices
 from collab.communication.arrays import Operand, Scalar
-from collab.communication.calls import Channel, Options, Steps
-from collab.communication.log import Log
-from collab.communication.progress import Matcher, progress
-from collab.communication.transports import HostTransport, Transport
-from collab.errors import CollectiveError
+from collab.communication.backends import Backend
+from collab.communication.call.calls import Call, Channel, Route
+from collab.communication.call.options import Options
+from collab.communication.call.progress import Matcher
+from collab.communication.checks import wording
+from collab.communication.device import HOST
+from collab.communication.device.host import Stream
+from collab.communication.shared import SharedState
+from collab.errors import CollectiveError, PeerError
 
 # The libraries may still read and write the buffers of abandoned transfers, so these live on.
 _abandoned: list[object] = []
@@ -22,64 +26,51 @@ def number_from(*origin: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(origin).encode(), digest_size=7).digest())
 
 
-@dataclass(eq=False)
-class Family:
-    """What a communicator shares with its subgroups."""
-
-    rank: int
-    device: str
-    shared_gpu: bool
-    remedy: str  # for a user whose transports are broken
-    log: Log = field(init=False)
-    options: Options = field(default_factory=Options)
-    bytes_sent: int = 0
-    broken: bool = False
-
-    def __post_init__(self) -> None:
-        self.log = Log(self.device)
-        if self.device != "cpu":
-            progress.device = self.device
-
-
-class Route(NamedTuple):
-    transport: Transport
-    kind: str  # what the ranks must agree on
-    label: str  # what the log says
-    staged: bool = False  # device memory passes through pinned host memory
-
-
 class Group(ABC):
-    host: HostTransport
     matcher: Matcher
+    axis = ""  # of the mesh that it lies in, if any
 
-    def __init__(self, family: Family, number: int, name: str, members: tuple[int, ...]) -> None:
-        self.family, self.name, self.members = family, name, members
+    def __init__(
+        self, shared: SharedState, number: int, name: str, members: tuple[int, ...]
+    ) -> None:
+        self.shared, self.name, self.members = shared, name, members
         self.channel: Channel = (number,)
-        self.rank, self.size = members.index(family.rank), len(members)
-        self.peers = tuple(rank for rank in members if rank != family.rank)
+        self.rank, self.size = members.index(shared.rank), len(members)
+        self.peers = tuple(rank for rank in members if rank != shared.rank)
         self.closed = False
-        self.device_transport: Transport | None = None
-        self._streams: dict[Channel, Any] = {}
+        self.callers: dict[Channel, int] = {}  # the thread that is in a call
+        self.workers: dict[Channel, threading.Thread] = {}  # the latest that was not the cell's
+        self.device_backend: Backend | None = None
+        self._streams: dict[Channel, Stream] = {}
+        shared.groups.add(self)
 
-    def require_usable(self) -> None:
+    def use_host(self, host: Any) -> None:
+        self.host, self.host_route = host, Route(host, host.name, host.name)
+        self.cargo_route = self.host_route if host.votes_carry_payloads else None
+
+    def require_usable(self, moving: Call | None = None) -> None:
         if self.closed:
             raise ValueError(f"group {self.name} has been closed")
-        if self.family.broken:
-            raise CollectiveError(
-                f"an earlier call was given up while its data was moving: {self.family.remedy}"
-            )
+        if self.shared.broken and moving:
+            raise wording.failure(moving, PeerError, self.shared.cause)
+        if self.shared.broken:
+            error = CollectiveError(f"{self.shared.cause}; {self.shared.remedy}")
+            error.root_cause = self.shared.cause
+            raise error
 
     def route(self, like: Operand | None, options: Options, is_message: bool) -> Route:
-        host = self.host
-        if like is None or not like.on_device:
+        if self.closed or self.shared.broken:
+            self.require_usable()
+        if like is None or like.device is HOST:
             if options.transport == "nccl" and like is not None and not isinstance(like, Scalar):
                 raise ValueError("transport='nccl' moves only arrays on a GPU; this one is not")
-            return Route(host, host.name, host.name)
-        found = f"cuda:{like.array.device.id}"
-        if found != self.family.device:
-            raise ValueError(f"the array is on {found}, but this rank uses {self.family.device}")
-        direct = self.direct_route(options, is_message)
-        return direct or Route(host, host.name, f"{host.name} (host-staged)", staged=True)
+            return self.host_route
+        if like.device is not self.shared.device:
+            raise ValueError(
+                f"the array is on {like.device.name}, but this rank uses {self.shared.device.name}"
+            )
+        staged = replace(self.host_route, label=f"{self.host.name} (host-staged)", staged=True)
+        return self.direct_route(options, is_message) or staged
 
     @abstractmethod
     def direct_route(self, options: Options, is_message: bool) -> Route | None:
@@ -96,30 +87,24 @@ class Group(ABC):
     @abstractmethod
     def mpi(self) -> Any: ...
 
-    def connect(self, transport: Transport, pair: tuple[int, int] | None) -> Steps[None]:
-        """Set up whatever a transport leaves until its first use."""
-        yield from ()
-
-    def gpu(self) -> Any:
-        return devices.cupy().cuda.Device(devices.index_of(self.family.device))
-
-    def stream(self, channel: Channel) -> Any:
+    def stream(self, channel: Channel) -> Stream:
         if channel not in self._streams:
-            with self.gpu():
-                self._streams[channel] = devices.cupy().cuda.Stream(non_blocking=True)
+            self._streams[channel] = self.shared.device.new_stream()
         return self._streams[channel]
 
-    def abandon(self, unfinished: object) -> None:
+    def abandon(self, unfinished: object, error: BaseException) -> None:
+        """Give up a transfer half-way. No call works until the backends have been replaced."""
         _abandoned.append((unfinished, self.host))
-        self.family.broken = True
-        self.close_device_transport()
+        if not self.shared.broken:
+            self.shared.break_down(wording.why_leaving(self.shared.rank, error))
+            self.matcher.tell_of_failure(self.shared.cause)
 
-    def close_device_transport(self) -> None:
-        if self.device_transport is not None:
-            self.device_transport.close(abort=self.family.broken)
-            self.device_transport = None
+    def close_device_backend(self) -> None:
+        if self.device_backend is not None:
+            self.device_backend.close(abort=self.shared.broken)
+            self.device_backend = None
 
     def close(self) -> None:
         self.closed = True
-        self.close_device_transport()
-        self.host.close(abort=self.family.broken)
+        self.close_device_backend()
+        self.host.close(abort=self.shared.broken)

@@ -3,24 +3,27 @@
 import weakref
 from collections import Counter
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from mpi4py import MPI
 
-from collab.communication.calls import Options, Steps
-from collab.communication.checks.mpi import MpiMatcher
-from collab.communication.groups import Family, Group, Route
-from collab.communication.transports import Transport
-from collab.communication.transports.mpi import (
-    CudaAwareMpiTransport,
-    MpiTransport,
+from collab.communication.backends import Backend
+from collab.communication.backends.mpi import (
+    CudaAwareMpiBackend,
+    MpiBackend,
     is_cuda_aware,
     library_name,
 )
-from collab.communication.transports.nccl import NcclTransport
+from collab.communication.backends.nccl import NcclBackend
+from collab.communication.call.calls import Route
+from collab.communication.call.options import Options
+from collab.communication.checks.mpi import MpiMatcher
+from collab.communication.device import Cuda
+from collab.communication.groups import Group
+from collab.communication.shared import SharedState
 
 
-class Nursery:
+class MpiFactory:
     """Makes the MPI communicators of all groups, and keeps track of the living ones.
 
     They descend from one communicator that is used for nothing else, because one that has an
@@ -30,8 +33,8 @@ class Nursery:
     def __init__(self) -> None:
         self._parent = MPI.COMM_WORLD.Dup()
         self.groups: weakref.WeakValueDictionary[int, MpiGroup] = weakref.WeakValueDictionary()
-        self.orphans: list[Transport] = []
-        self.gpu_orphans: dict[int, tuple[int, Transport | None]] = {}  # with their groups' sizes
+        self.orphans: list[Backend] = []
+        self.gpu_orphans: dict[int, tuple[int, Backend | None]] = {}  # with their groups' sizes
 
     def communicator(self, members: tuple[int, ...]) -> MPI.Intracomm:
         # MPICH has room for about 2000, and a re-run cell makes new groups without closing any.
@@ -48,51 +51,51 @@ class Nursery:
     def close_gpu_orphans(self, mpi: MPI.Intracomm) -> None:
         """Closing waits for NCCL's other ranks, so it is done once all have dropped the group."""
         dropped = Counter(chain.from_iterable(mpi.allgather(list(self.gpu_orphans))))
-        for number, (size, transport) in sorted(self.gpu_orphans.copy().items()):
+        for number, (size, backend) in sorted(self.gpu_orphans.copy().items()):
             if dropped[number] == size:
                 del self.gpu_orphans[number]
-                if transport is not None:
-                    transport.close()
+                if backend is not None:
+                    backend.close()
 
-    def rebuild(self, family: Family) -> None:
-        """Give every group fresh transports. All ranks call this together."""
+    def rebuild(self, shared: SharedState) -> None:
+        """Give every group fresh backends. All ranks call this together."""
         mine = {number: group for number, group in self.groups.items() if not group.closed}
         known: dict[int, tuple[int, ...]] = {}
         for theirs in self._parent.allgather({n: group.members for n, group in mine.items()}):
             known.update(theirs)
-        family.broken = True  # the old transports may hold a peer's abandoned transfer
+        shared.broken = True  # the old backends may hold a peer's abandoned transfer
         self.orphans.clear()
         for number, members in sorted(known.items()):
-            if family.rank in members:
-                fresh = MpiTransport(self.communicator(members))
+            if shared.rank in members:
+                fresh = MpiBackend(self.communicator(members))
                 if number in mine:
-                    mine[number].close_device_transport()
-                    mine[number].host = fresh
+                    mine[number].close_device_backend()
+                    mine[number].use_host(fresh)
                 else:
                     fresh.close()
-        family.broken = False
+        shared.broken = False
 
 
 class MpiGroup(Group):
-    host: MpiTransport
+    host: MpiBackend
     matcher: MpiMatcher
 
     def __init__(
         self,
-        family: Family,
+        shared: SharedState,
         number: int,
         name: str,
         members: tuple[int, ...],
         matcher: MpiMatcher,
-        nursery: Nursery,
+        factory: MpiFactory,
     ) -> None:
-        super().__init__(family, number, name, members)
-        self.matcher, self.nursery = matcher, nursery
+        super().__init__(shared, number, name, members)
+        self.matcher, self.factory = matcher, factory
         self._raw_is_lent = False
-        self.host = MpiTransport(nursery.communicator(members))
-        self._raw = MpiTransport(nursery.communicator(members) if number else MPI.COMM_WORLD)
-        nursery.groups[number] = self
-        nursery.close_gpu_orphans(self.host.mpi)
+        self.use_host(MpiBackend(factory.communicator(members)))
+        self._raw = MpiBackend(factory.communicator(members) if number else MPI.COMM_WORLD)
+        factory.groups[number] = self
+        factory.close_gpu_orphans(self.host.mpi)
 
     @property
     def mpi(self) -> Any:
@@ -101,14 +104,14 @@ class MpiGroup(Group):
 
     def direct_route(self, options: Options, is_message: bool) -> Route | None:
         automatic = options.transport == "auto" and not options.cuda_aware
-        if options.transport == "nccl" or (automatic and not self.family.shared_gpu):
-            if self.device_transport is None:
-                self.device_transport = NcclTransport(self.host, self.family.device)
-            label = "nccl (shared GPU)" if self.family.shared_gpu else "nccl"
-            return Route(self.device_transport, "nccl", label)
+        if options.transport == "nccl" or (automatic and not self.shared.shared_gpu):
+            if self.device_backend is None:
+                self.device_backend = NcclBackend(self.host, cast(Cuda, self.shared.device))
+            label = "nccl (shared GPU)" if self.shared.shared_gpu else "nccl"
+            return Route(self.device_backend, "nccl", label)
         if options.cuda_aware:
-            transport = CudaAwareMpiTransport(self.host.mpi)
-            return Route(transport, transport.name, transport.name)
+            backend = CudaAwareMpiBackend(self.host.mpi)
+            return Route(backend, backend.name, backend.name)
         return None
 
     def check_options(self, options: Options) -> None:
@@ -118,12 +121,8 @@ class MpiGroup(Group):
                 "leave it off, and GPU arrays are staged through host memory"
             )
 
-    def connect(self, transport: Transport, pair: tuple[int, int] | None) -> Steps[None]:
-        if isinstance(transport, NcclTransport) and not transport.is_connected(pair):
-            yield from transport.connect(pair)
-
     def spawn(self, number: int, name: str, members: tuple[int, ...]) -> Group:
-        return MpiGroup(self.family, number, name, members, self.matcher, self.nursery)
+        return MpiGroup(self.shared, number, name, members, self.matcher, self.factory)
 
     def close(self) -> None:
         super().close()
@@ -131,7 +130,7 @@ class MpiGroup(Group):
 
     def __del__(self) -> None:
         # Garbage is collected at any moment, so the freeing waits until the next group is made.
-        if hasattr(self, "_raw") and not self.closed and not self.family.broken:
+        if hasattr(self, "_raw") and not self.closed and not self.shared.broken:
             unused = [self.host, None if self._raw_is_lent else self._raw]
-            self.nursery.orphans.extend(filter(None, unused))
-            self.nursery.gpu_orphans[self.channel[0]] = self.size, self.device_transport
+            self.factory.orphans.extend(filter(None, unused))
+            self.factory.gpu_orphans[self.channel[0]] = self.size, self.device_backend

@@ -1,111 +1,71 @@
 """A collective through the workspace: write the own buffer, meet, and read everybody's."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
-
-from collab.communication import devices, transfers
-from collab.communication.calls import MOVING, Call, Steps
-from collab.communication.dtypes import Array, array_module, fold
-from collab.communication.groups import Group, Route
-from collab.communication.operations import Operation
-from collab.communication.plans import Plan
+from collab.communication.call.calls import Call, Steps
+from collab.communication.call.streams import until_reached
+from collab.communication.call.transfers import finish
+from collab.communication.dtypes import Array, combine
 from collab.communication.symmetric.regions import Region
-from collab.communication.traffic import Traffic
-
-_UFUNCS = {"sum": "add", "mean": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
-_CACHED_BYTES = 256 << 10  # a block of the result stays in the CPU's cache while all are added
+from collab.costs import traffic
 
 
-def allgather(region: Region, host: Any, send: Array, recv: Array, call: Call) -> Steps[None]:
-    rows = recv.reshape(host.size, send.size)
+def allgather(region: Region, call: Call) -> Steps[None]:
+    plan = call.plan
+    rows = plan.recv.reshape(plan.n, plan.send.size)
 
     def read(pieces: list[Array], part: slice) -> None:
-        for step in range(host.size):
-            rank = (host.rank - step) % host.size  # so that not all read the same rank at once
+        for step in range(plan.n):
+            rank = (plan.rank - step) % plan.n  # so that not all read the same rank at once
             rows[rank, part] = pieces[rank]
 
-    return _publish(region, host, send, call, read)
+    return _publish(region, call, read)
 
 
-def allreduce(region: Region, host: Any, send: Array, recv: Array, call: Call) -> Steps[None]:
+def allreduce(region: Region, call: Call) -> Steps[None]:
+    device = call.plan.like.device
+
     def read(pieces: list[Array], part: slice) -> None:
-        _combine(pieces, recv[part], call.dtype, call.op)
+        out = call.plan.recv[part]
+        step = device.window_bytes // out.itemsize
+        for window in (slice(begin, begin + step) for begin in range(0, out.size, step)):
+            combine(
+                device.xp, [piece[window] for piece in pieces], out[window], call.dtype, call.op
+            )
 
-    return _publish(region, host, send, call, read)
+    return _publish(region, call, read)
 
 
-def _publish(
-    region: Region, host: Any, send: Array, call: Call, read: Callable[[list[Array], slice], None]
-) -> Steps[None]:
+def _publish(region: Region, call: Call, read: Callable[[list[Array], slice], None]) -> Steps[None]:
+    send, host = call.plan.send, call.group.host
     capacity = region.buffers[0].size // send.itemsize
     for begin in range(0, send.size, capacity):
         # Nobody may still be reading what is overwritten. Agreeing on the call has shown that.
         if begin or not call.checked:
-            yield from transfers.finish(host.barrier(call.may_block))
+            yield from finish(host.barrier(None, None, call))
         part = slice(begin, begin + capacity)
         mine = send[part]
         pieces = [buffer[: mine.nbytes].view(mine.dtype) for buffer in region.buffers]
-        pieces[host.rank][...] = mine
-        yield from _settle(region, mine)
-        yield from transfers.finish(host.barrier(call.may_block))
+        pieces[call.plan.rank][...] = mine
+        yield from _settle(region, call)
+        yield from finish(host.barrier(None, None, call))
         region.fence()
         read(pieces, part)
-        yield from _settle(region, mine)
+        yield from _settle(region, call)
 
 
-def _settle(region: Region, like: Array) -> Steps[None]:
-    """The barriers are the host's, so the GPU must have done what was queued before them."""
-    if not isinstance(like, np.ndarray):
-        mark = devices.mark()
-        while not mark.done:
-            yield MOVING
+def _settle(region: Region, call: Call) -> Steps[None]:
+    """The barriers are the host's, so a GPU must have done what was queued before them."""
+    if call.gpu:
+        device = call.plan.like.device
+        yield from until_reached(device, device.mark(call.gpu.stream))
     region.fence()
 
 
-def _combine(pieces: list[Array], out: Array, dtype: str, op: str) -> None:
-    """In the order of the ranks, so that all of them round alike."""
-    xp = array_module(out)
-    combine = getattr(xp, _UFUNCS[op])
-    step = _CACHED_BYTES // out.itemsize if xp is np else out.size
-    with np.errstate(all="ignore"):
-        for begin in range(0, out.size, step):
-            block = slice(begin, begin + step)
-            total = out[block]
-            if len(pieces) == 1 or dtype in ("float16", "bfloat16"):
-                total[...] = fold(xp.stack([piece[block] for piece in pieces]), dtype, op)
-                continue
-            combine(pieces[0][block], pieces[1][block], out=total)
-            for piece in pieces[2:]:
-                combine(total, piece[block], out=total)
-            if op == "mean":
-                total /= len(pieces)
-
-
-class DirectOperation(Operation):
-    """Checked, paced and logged like any call. The host's transport carries only its barriers."""
-
-    def __init__(
-        self,
-        group: Group,
-        name: str,
-        plan: Plan,
-        blocking: bool,
-        op: str | None,
-        details: Hashable,
-        region: Region,
-    ) -> None:
-        super().__init__(group, name, plan, blocking, op=op, details=details)
-        self._route = Route(group.host, "symmetric", region.label)
-        self._capacity = region.buffers[0].size
-
-    def _by_hand(self) -> bool:
-        return True  # the bytes are counted, not modelled
-
-    def _traffic(self) -> Traffic:
-        """Every other rank reads all that this one wrote."""
-        group, size = self._group, self._plan.send.nbytes
-        sends = tuple((rank, size) for rank in range(group.size) if rank != group.rank and size)
-        sent = len(sends) * size
-        return Traffic(sends, sent, -(-size // self._capacity) if sends else 0, sent)
+def traffic_of(region: Region, call: Call) -> traffic.Traffic:
+    """Every other rank reads all that this one wrote."""
+    plan, size = call.plan, call.plan.send.nbytes
+    rounds = -(-size // region.buffers[0].size) if plan.n > 1 else 0
+    return traffic.counted(
+        plan.rank, dict.fromkeys(range(plan.n), size), rounds, (plan.n - 1) * size
+    )

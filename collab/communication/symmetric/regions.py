@@ -11,12 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from collab.communication import devices, memory
+from collab.communication.device import Cuda, Device, cgroups
 from collab.communication.dtypes import Array
 from collab.costs.units import format_bytes
 
 _SHARED_FOLDER = "/dev/shm"
-_CUDA_BLOCK = 2 << 20  # CUDA packs smaller allocations into one block, and a handle exposes it all
 
 
 class Region(Protocol):
@@ -30,10 +29,10 @@ class Region(Protocol):
         """All ranks call this, once none of them is reading."""
 
 
-def allocate(mpi: Any, nbytes: int, device: str) -> Region:
+def allocate(mpi: Any, nbytes: int, device: Device) -> Region:
     """Every rank gets its region, or every rank gets the same error."""
     _require_one_host(mpi)
-    return SharedWindow(mpi, nbytes) if device == "cpu" else CudaIpc(mpi, nbytes, device)
+    return CudaIpc(mpi, nbytes, device) if isinstance(device, Cuda) else SharedWindow(mpi, nbytes)
 
 
 def _require_one_host(mpi: Any) -> None:
@@ -60,7 +59,7 @@ class SharedWindow:
         from mpi4py import MPI
 
         # Asking for too much succeeds, and kills the rank that first touches the missing pages.
-        room, place = memory.free_on_host(), "memory"
+        room, place = cgroups.free_on_host(), "memory"
         with contextlib.suppress(OSError):
             room, place = min(
                 (room, place), (shutil.disk_usage(_SHARED_FOLDER).free, _SHARED_FOLDER)
@@ -92,29 +91,16 @@ class SharedWindow:
 class CudaIpc:
     label = "symmetric (CUDA IPC)"
 
-    def __init__(self, mpi: Any, nbytes: int, device: str) -> None:
-        cupy, index = devices.cupy(), devices.index_of(device)
-        cuda = cupy.cuda
-        self._gpu = cuda.Device(index)
-        self._own: Any = None
-        self._opened: list[int] = []
-        self.buffers: list[Array] = []
-        handle = None
-        with self._gpu:
-            with self._on_all_or_none(mpi, f"allocate {format_bytes(nbytes)} on its GPU"):
-                # A handle is to a whole allocation, so this cannot come from CuPy's pool.
-                self._own = cuda.Memory(-(-nbytes // _CUDA_BLOCK) * _CUDA_BLOCK)
-                handle = cuda.runtime.ipcGetMemHandle(self._own.ptr)
-            handles = mpi.allgather(handle)
-            with self._on_all_or_none(mpi, "map the other GPUs (each must be visible, and a peer)"):
-                for rank, theirs in enumerate(handles):
-                    block = self._own
-                    if rank != mpi.rank:
-                        self._opened.append(cuda.runtime.ipcOpenMemHandle(theirs))
-                        # Named as this device's memory, so that CuPy runs kernels on it here.
-                        block = cuda.UnownedMemory(self._opened[-1], nbytes, None, index)
-                    pointer = cuda.MemoryPointer(block, 0)
-                    self.buffers.append(cupy.ndarray(nbytes, np.uint8, pointer))
+    def __init__(self, mpi: Any, nbytes: int, device: Cuda) -> None:
+        self._device = device
+        self._mapped: list[Array] = []
+        with self._on_all_or_none(mpi, f"allocate {format_bytes(nbytes)} on its GPU"):
+            own, handle = device.allocate_shared(nbytes)
+        handles = mpi.allgather(handle)
+        with self._on_all_or_none(mpi, "map the other GPUs (each must be visible, and a peer)"):
+            for theirs in handles[: mpi.rank] + handles[mpi.rank + 1 :]:
+                self._mapped.append(device.map_shared(theirs, nbytes))
+        self.buffers = [*self._mapped[: mpi.rank], own, *self._mapped[mpi.rank :]]
 
     @contextlib.contextmanager
     def _on_all_or_none(self, mpi: Any, task: str) -> Any:
@@ -131,11 +117,9 @@ class CudaIpc:
         """Waiting for the stream has done it."""
 
     def free(self, mpi: Any) -> None:
-        self.buffers = []
         try:
-            with self._gpu:
-                while self._opened:
-                    devices.cupy().cuda.runtime.ipcCloseMemHandle(self._opened.pop())
+            while self._mapped:
+                self._device.unmap_shared(self._mapped.pop())
         finally:
             mpi.Barrier()  # memory must not be freed while a peer has it mapped
-        self._own = None
+        self.buffers = []

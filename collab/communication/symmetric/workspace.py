@@ -1,6 +1,5 @@
 """The workspace: making it, calling through it, and giving it back."""
 
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -11,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from collab.communication import plans
+from collab.arguments import integer
+from collab.communication.call.calls import Call, Route, Steps
+from collab.communication.call.plans import Plan
 from collab.communication.communicator import Communicator
-from collab.communication.progress import progress
+from collab.communication.device import named
 from collab.communication.symmetric import exchange, regions
+from collab.costs.collectives import ALLGATHER, ALLREDUCE, Collective
 from collab.costs.units import format_bytes, parse_bytes
 
 _ALIGNMENT = 64
@@ -42,7 +44,7 @@ class SymmetricWorkspace:
     def __init__(self, comm: Communicator, nbytes: int | str, *, device: str | None = None) -> None:
         if not isinstance(comm, Communicator):
             raise TypeError(f"comm must be a Communicator, not {comm!r:.60}")
-        asked = parse_bytes(nbytes) if isinstance(nbytes, str) else _whole_number(nbytes)
+        asked = parse_bytes(nbytes) if isinstance(nbytes, str) else integer("nbytes", nbytes)
         if asked < 1:
             raise ValueError(f"nbytes must be above zero, not {nbytes!r}")
         if device is not None and str(device) not in ("cpu", comm.device):
@@ -56,9 +58,9 @@ class SymmetricWorkspace:
         self.nbytes = -(-asked // _ALIGNMENT) * _ALIGNMENT
         self._leases = _leases[comm._group.members]
         self._region: regions.Region | None = None
-        with self._together("SymmetricWorkspace", self.nbytes, self.device[:4]) as mpi:
+        with self._together("SymmetricWorkspace", self.nbytes, named(self.device).kind) as mpi:
             self._free_dropped(mpi)
-            self._region = regions.allocate(mpi, self.nbytes, self.device)
+            self._region = regions.allocate(mpi, self.nbytes, named(self.device))
             self._number = len(self._leases)
             self._leases.append(_Lease(self._region, weakref.ref(self)))
 
@@ -66,8 +68,7 @@ class SymmetricWorkspace:
         self, x: Any, *, out: Any = None, async_op: bool = False, signature: Hashable = None
     ) -> Any:
         """As `Communicator.allgather`: each rank copies the others' `x` out of their buffers."""
-        plan = plans.gathering("allgather", x, out, self.comm.size, receives=True)
-        return self._call("allgather", plan, None, async_op, signature)
+        return self._call(ALLGATHER, x, out, None, async_op, signature)
 
     def allreduce(
         self,
@@ -79,8 +80,7 @@ class SymmetricWorkspace:
         signature: Hashable = None,
     ) -> Any:
         """As `Communicator.allreduce`, in one shot: each rank reads and combines every `x`."""
-        plan = plans.reduction("allreduce", x, op, out, receives=True)
-        return self._call("allreduce", plan, op, async_op, signature)
+        return self._call(ALLREDUCE, x, out, op, async_op, signature)
 
     def close(self) -> None:
         """Give the memory back, after any calls that are under way. All ranks call this."""
@@ -107,9 +107,8 @@ class SymmetricWorkspace:
         """A block that runs on all ranks or on none, so that it may make blocking MPI calls."""
         comm = self.comm
         with comm.uninterrupted():
-            with comm.using("auto", check=True), comm.link(None):
-                comm.allgather(np.empty(0, np.uint8), signature=what)
-            yield comm._group.host.mpi  # type: ignore[attr-defined]
+            comm._unrecorded.allgather(np.empty(0, np.uint8), signature=what)
+            yield comm._group.host.mpi
 
     def _free_dropped(self, mpi: Any) -> None:
         mine = {n for n, lease in enumerate(self._leases) if lease and lease.holder() is None}
@@ -119,30 +118,26 @@ class SymmetricWorkspace:
             lease.region.free(mpi)
 
     def _call(
-        self, name: str, plan: plans.Plan, op: str | None, async_op: bool, signature: Hashable
+        self, row: Collective, x: Any, out: Any, op: str | None, async_op: bool, signature: Hashable
     ) -> Any:
         comm, region = self.comm, self._region
         if region is None:
             raise ValueError("this symmetric workspace has been closed")
-        assert plan.like is not None
+        plan, options = Plan(row, comm.rank, comm.size, x, out, op), comm._options()
         if plan.like.on_device != (self.device != "cpu"):
             found = "on a GPU" if plan.like.on_device else "in host memory"
             raise ValueError(f"x is {found}, but this symmetric workspace is on {self.device}")
-        if pacer := comm._family.options.pacer:
+        if pacer := options.pacer:
             self._require_one_node(pacer.link.ranks_per_node)
-        plan.move = partial(self._move, getattr(exchange, name))
         details = self._name if signature is None else (self._name, signature)
-        operation = exchange.DirectOperation(
-            comm._group, name, plan, not async_op, op, details, region
-        )
-        if async_op:
-            return comm._start([operation], async_op)
-        with comm.uninterrupted():
-            return progress.run(operation.call, operation.steps(), comm._group.matcher)
+        traffic = partial(exchange.traffic_of, region)
+        call = Call(comm._group, options, plan, not async_op, op, details)
+        call.route = Route(comm._group.host, "symmetric", region.label, False, self._move, traffic)
+        return comm._submit(call, async_op)
 
-    def _move(self, collective: Any, *arguments: Any) -> Any:
+    def _move(self, call: Call) -> Steps[None]:
         """A method, so that a call under way keeps its workspace from counting as dropped."""
-        return collective(self._region, *arguments)
+        return getattr(exchange, call.name)(self._region, call)
 
     def _require_one_node(self, ranks_per_node: int | None) -> None:
         members = self.comm._group.members
@@ -161,12 +156,3 @@ class SymmetricWorkspace:
 
     def __deepcopy__(self, memo: Any) -> "SymmetricWorkspace":
         return self  # so that a model that holds one can be copied
-
-
-def _whole_number(nbytes: Any) -> int:
-    try:
-        return operator.index(nbytes)
-    except TypeError:
-        raise TypeError(
-            f'nbytes must be an integer, or text such as "4 MiB", not {nbytes!r}'
-        ) from None

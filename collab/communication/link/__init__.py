@@ -1,0 +1,1 @@
+"""The emulated link that paces a call."""

@@ -1,0 +1,1 @@
+"""Fused, vectorised and CUDA versions of what the files above say in plain array operations."""
