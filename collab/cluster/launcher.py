@@ -4,22 +4,16 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from collab.communication.devices import usable_cores
+from collab.cluster.processes import PYTHON, THREAD_VARIABLES, without_allocation
+from collab.communication.device.hardware import usable_cores
 from collab.errors import ClusterError
 
 OPEN_MPI = "Open MPI"
 INSTALL_HINT = "load your site's MPI module, or in the collab checkout run pip install '.[mpi]'"
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMBA_NUM_THREADS",
-)
 
 # Run in a process of its own, because an MPI library takes over signal handlers when it loads.
 _PROBE = """
@@ -50,7 +44,7 @@ class Launcher:
     library: Library
 
     def command(self, n: int, *program: str) -> list[str]:
-        """Starts `n` ranks on this host, free to use every core."""
+        """The command that starts `n` ranks of `program`, each free to use every core."""
         flags = []
         if self.library.vendor == OPEN_MPI:
             flags = ["--oversubscribe", "--bind-to", "none"]
@@ -58,8 +52,11 @@ class Launcher:
             flags = ["-exitinfo"]
         return [self.path, "-n", str(n), *flags, *program]
 
-    def environment(self, n: int, device: str) -> dict[str, str]:
-        """For such a job. What the user has set is left alone."""
+    def environment(self, n: int, device: str, folder: Path | None = None) -> dict[str, str]:
+        """The variables for `n` ranks on this host. What the user has set is left alone.
+
+        The launcher keeps its files in `folder`, so that they go with it if the job is killed.
+        """
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cores() // n, 1))
         defaults = dict.fromkeys(THREAD_VARIABLES, threads)
         # Shared memory only, so that the ranks open no network port.
@@ -80,7 +77,11 @@ class Launcher:
                 "FI_TCP_IFACE": "lo",
                 "FI_SOCKETS_IFACE": "lo",
             }
-        return {**defaults, **os.environ, "COLLAB_DEVICE": device}
+        chosen = {"COLLAB_DEVICE": device}
+        if folder and self.library.vendor == OPEN_MPI:
+            names = ["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"]
+            chosen |= dict.fromkeys(names, str(folder))
+        return {**defaults, **without_allocation(), **chosen}
 
 
 def find_library() -> Library:
@@ -89,7 +90,7 @@ def find_library() -> Library:
 
 @cache
 def _probe(*settings_that_matter: str | None) -> Library:
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
+    probe = subprocess.run([*PYTHON, "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode:
         last_lines = probe.stderr[probe.stderr.rfind("Error: ") :].removeprefix("Error: ").strip()
         raise ClusterError(f"mpi4py found no MPI library: {INSTALL_HINT}. It said:\n{last_lines}")

@@ -1,4 +1,7 @@
-"""The launchers that `ipcluster` loads for a profile from `collab profile`."""
+"""The launchers that `ipcluster` loads for a profile from `collab profile`.
+
+Users' profiles name these classes by their import paths, so they must not move.
+"""
 
 import os
 import secrets
@@ -17,17 +20,18 @@ from ipyparallel.cluster.app import IPClusterEngines
 from tornado.ioloop import PeriodicCallback
 from traitlets import Unicode
 
-from collab.cluster import slurm
-from collab.cluster.jobs import JobFolder, excerpt, read_log
-from collab.cluster.nodes import Nodes
-from collab.cluster.processes import CONTROLLER, import_path
+from collab.cluster import logs
+from collab.cluster.job_folder import JobFolder
+from collab.cluster.processes import CONTROLLER, PYTHON, import_path
+from collab.cluster.remote import slurm
+from collab.cluster.remote.nodes import Nodes
 from collab.errors import ClusterError
 from collab.files import write_privately
 
 
 @contextmanager
-def _refusals(launcher: Any) -> Iterator[None]:
-    """`ipcluster` would answer an exception with a traceback, and then wait for ever."""
+def _exit_on_error(launcher: Any) -> Iterator[None]:
+    """Exit with a message, where `ipcluster` would print a traceback and then wait for ever."""
     try:
         yield
     except (ValueError, OSError, RuntimeError) as error:
@@ -51,7 +55,7 @@ class Controller(ipp.LocalControllerLauncher):
     _is_exposed = False
 
     def start(self) -> None:
-        with _refusals(self):
+        with _exit_on_error(self):
             cluster = self.parent
             kind = getattr(cluster.engine_launcher_class, "kind", "mpi")
             nodes = Nodes.from_config(kind, self.config.CollabNodes)
@@ -65,7 +69,7 @@ class Controller(ipp.LocalControllerLauncher):
                 *self.controller_args,
             ]
             self._is_exposed = not nodes.on_loopback
-            self.environment["IPP_ENABLE_CURVE"] = "1"
+            self.environment.update(import_path(), IPP_ENABLE_CURVE="1")
             (security := Path(self.profile_dir, "security")).mkdir(exist_ok=True)
             security.chmod(0o700)
             self._remove_keys()
@@ -76,12 +80,12 @@ class Controller(ipp.LocalControllerLauncher):
         self._remove_keys()
 
     def _remove_keys(self) -> None:
-        """A controller that does not end cleanly leaves them, and would seem to be running."""
+        """A controller that is killed leaves its connection files, and would seem to be running."""
         for path in self.connection_files.values():
             Path(path).unlink(missing_ok=True)
 
     async def get_connection_info(self, timeout: float | None = None) -> Any:
-        with _refusals(self):
+        with _exit_on_error(self):
             try:
                 connections = await super().get_connection_info(timeout)
             except (RuntimeError, TimeoutError) as error:
@@ -92,7 +96,7 @@ class Controller(ipp.LocalControllerLauncher):
 
 
 class _Engines(ipp.EngineLauncher):
-    """Writes the script that loads the profile's modules and becomes the job's keeper."""
+    """Writes the script that loads the profile's modules and runs remote/job.py."""
 
     kind: ClassVar[str]
     n: int
@@ -131,7 +135,7 @@ class _Engines(ipp.EngineLauncher):
 
     def get_output(self, remove: bool = False) -> str:
         """The log outlives a failure, for a notebook to quote."""
-        return excerpt(read_log(Path(self.output_file)))
+        return logs.excerpt(logs.read(Path(self.output_file)))
 
     def _remove_files(self, with_log: bool) -> None:
         if self.folder:
@@ -153,7 +157,7 @@ class MpiEngines(_Engines, ipp.LocalProcessLauncher):
 
     def start(self, n: int) -> None:
         if self.state == "before":  # or it was stopped while the controller started
-            with _refusals(self):
+            with _exit_on_error(self):
                 self._prepare(n)
                 ipp.LocalProcessLauncher.start(self)
 
@@ -181,7 +185,7 @@ class SlurmEngines(_Engines):
     def start(self, n: int) -> None:
         if self.state != "before":
             return
-        with _refusals(self):
+        with _exit_on_error(self):
             try:
                 arguments = slurm.sbatch_arguments(self._prepare(n), n, Path(self.output_file))
                 self.job_id = slurm.submit(arguments, self._script, os.environ | self.get_env())
@@ -209,19 +213,19 @@ class SlurmEngines(_Engines):
         was_running = self.running
         if was_running:
             slurm.cancel(self.job_id)
-            self.log.info(f"Slurm job {self.job_id}: cancelled")
+            self.log.info(f"{slurm.title(self.job_id)}: cancelled")
         self.state = "after"
         self._remove_files(with_log=was_running)
 
     def signal(self, sig: int) -> None:
-        self.log.warning(f"Signals do not reach Slurm job {self.job_id}: use scancel")
+        self.log.warning(f"Signals do not reach {slurm.title(self.job_id)}: use scancel")
 
 
 def job_script(nodes: Nodes, folder: Path) -> str:
-    keeper = [sys.executable, "-P", "-m", "collab.cluster.keeper", str(folder)]
+    command = [*PYTHON, "-m", "collab.cluster.remote.job", str(folder)]
     lines = ["#!/usr/bin/env bash"]
     if nodes.modules:
         lines.append("type module >/dev/null 2>&1 || source /etc/profile  # which defines it")
     lines += [f"module load {shlex.quote(module)} || exit" for module in nodes.modules]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in nodes.env.items()]
-    return "\n".join([*lines, f"exec {shlex.join(keeper)}", ""])
+    return "\n".join([*lines, f"exec {shlex.join(command)}", ""])

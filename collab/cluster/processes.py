@@ -1,108 +1,43 @@
-"""The processes that a notebook starts on this host, held by a supervisor."""
+"""The interpreter and the environment variables of the processes that collab starts."""
 
-import contextlib
-import json
 import os
-import secrets
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any
 
-from collab.cluster.jobs import read_json, read_log
-from collab.cluster.launcher import OPEN_MPI, Launcher
-
-_CONTROLLER_FLAGS = (
-    "--ip=127.0.0.1",
-    "--location=127.0.0.1",
-    "--nodb",
-    "--usethreads",
-    "--log-level=WARN",
-    # An engine counts as registered only after a heartbeat.
-    "--ping=100",
-    "--HeartMonitor.max_heartmonitor_misses=600",
-)
 # -P, since a learner's random.py in the working folder must not break the start.
 PYTHON = (sys.executable, "-P")
-_BOOT = (*PYTHON, str(Path(__file__).with_name("boot.py")))
-CONTROLLER = (*_BOOT, "ipyparallel.controller.app")
-_ENGINE = (*_BOOT, "collab.cluster.engine")
+CONTROLLER = (*PYTHON, "-m", "collab.cluster.local.controller")
+ENGINE = (*PYTHON, "-m", "collab.cluster.engine")
+SCRIPT = (*PYTHON, "-u", "-m", "collab.cluster.script")
+
+# How Open MPI, MPICH and Slurm tell a process its rank and the number of ranks.
+RANK_AND_SIZE_VARIABLES = {
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
+}
+RANK_VARIABLES = (*RANK_AND_SIZE_VARIABLES, "SLURM_PROCID")
+THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "NUMBA")]
+# By these a launcher finds a batch job's other nodes, and would spread the ranks over them.
+_ALLOCATION = (
+    *("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST", "HYDRA_HOST_FILE"),
+    *("PBS_JOBID", "PBS_NODEFILE", "LSB_JOBID", "LSB_HOSTS", "LSB_MCPU_HOSTS", "PE_HOSTFILE"),
+)
+_SAVED = "COLLAB_SAVED_"
 
 
-class Supervised:
-    """Commands that end together, and with this process. Each has a log in `folder`."""
-
-    def __init__(self) -> None:
-        self.folder = Path(tempfile.gettempdir()) / f"collab-{secrets.token_hex(6)}"
-        self._ending: dict[str, Any] | None = None
-        self._owner = os.getpid()
-
-    def _launch(
-        self, commands: dict[str, list[str]], environment: dict[str, str], grace: float = 0
-    ) -> None:
-        self._supervisor = subprocess.Popen(
-            [*PYTHON, str(Path(__file__).with_name("supervisor.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment | import_path(),
-            text=True,
-            start_new_session=True,  # Jupyter signals a kernel's whole process group
-        )
-        plan = {"folder": str(self.folder), "commands": commands, "owner": self._owner}
-        print(json.dumps(plan | {"grace": grace}), file=self._supervisor.stdin, flush=True)
-
-    def ending(self) -> str | None:
-        """If the processes have ended by themselves, which did so first and what it printed."""
-        if self._supervisor.poll() is None:
-            return None
-        self.stop()
-        assert self._ending is not None
-        name = "MPI launcher" if self._ending["name"] == "engines" else self._ending["name"]
-        output = self._ending["output"].strip()
-        return f"The {name} exited with status {self._ending['status']}" + (
-            f" and printed:\n{output}" if output else "."
-        )
-
-    def stop(self) -> None:
-        if self._ending is not None or os.getpid() != self._owner:
-            return
-        with contextlib.suppress(OSError):
-            print(file=self._supervisor.stdin, flush=True)
-        said, _ = self._supervisor.communicate()
-        try:
-            self._ending = json.loads(said)
-        except ValueError:
-            status = self._supervisor.returncode
-            self._ending = {"name": "supervisor", "status": status, "output": said}
+def without_allocation() -> dict[str, str]:
+    """This environment, with a batch job's variables renamed so that no launcher sees them."""
+    return {
+        _SAVED + name if name in _ALLOCATION else name: value for name, value in os.environ.items()
+    }
 
 
-class Processes(Supervised):
-    """A controller on loopback, and `n` engines under `mpiexec`."""
-
-    def __init__(self, launcher: Launcher, n: int, device: str) -> None:
-        super().__init__()
-        commands = {
-            "controller": [
-                *CONTROLLER,
-                f"--profile-dir={self.folder}",
-                *_CONTROLLER_FLAGS,
-            ],
-            "engines": launcher.command(n, *_ENGINE, str(self.folder)),
-        }
-        environment = launcher.environment(n, device)
-        environment["IPYTHONDIR"] = str(self.folder)
-        if launcher.library.vendor == OPEN_MPI:
-            environment["OMPI_MCA_orte_tmpdir_base"] = str(self.folder)
-            environment["PRTE_MCA_prte_tmpdir_base"] = str(self.folder)
-        self._launch(commands, environment)
-
-    def connection(self) -> dict[str, Any] | None:
-        return read_connection(self.folder, "client")
-
-    def output(self) -> str:
-        return read_log(self.folder / "engines.log")[-6000:]
+def restore_allocation() -> None:
+    """On a rank, once MPI is up: give those variables their names back, for the user's code."""
+    for name in _ALLOCATION:
+        if _SAVED + name in os.environ:
+            os.environ[name] = os.environ.pop(_SAVED + name)
 
 
 def import_path() -> dict[str, str]:
@@ -111,8 +46,3 @@ def import_path() -> dict[str, str]:
     if source.name.endswith("-packages"):
         return {}
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.getenv("PYTHONPATH")]))}
-
-
-def read_connection(folder: Path, role: str) -> dict[str, Any] | None:
-    """The controller's addresses and key, once it has written them."""
-    return read_json(folder / "security" / f"ipcontroller-{role}.json")

@@ -11,6 +11,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -79,6 +80,8 @@ _GRES_CONF = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"
 
 def why_not(*programs):
     """The reason that this machine cannot have the hosts, or None."""
+    if sys.platform != "linux":
+        return "needs Linux's network namespaces"
     if os.geteuid() != 0:
         return "needs root, to make network namespaces"
     if missing := [name for name in ("ip", "unshare", "nsenter", *programs) if not _which(name)]:
@@ -155,7 +158,7 @@ class Hosts:
         return dict(map(str.split, lines))
 
     def cluster_processes(self):
-        marks = ("rank.py", "collab.cluster.keeper", "ipyparallel.c")
+        marks = ("-m collab.cluster.", "-m ipyparallel.")
         commands = self.run("ps", "axww", "-o", "args").stdout.splitlines()
         return [command for command in commands if any(mark in command for mark in marks)]
 

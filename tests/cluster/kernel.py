@@ -1,6 +1,7 @@
 """A real Jupyter kernel, driven as a notebook drives it."""
 
 import ast
+import json
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from jupyter_client import KernelManager
 class Cell:
     outputs: list = field(default_factory=list)  # as a saved notebook would have them
     error: str = ""
+    traffic: int = 0  # the bytes of all that the kernel sent for it
 
     @property
     def text(self):
@@ -41,13 +43,18 @@ class Kernel:
         return ast.literal_eval(cell.outputs[-1]["text"]) if cell.outputs else None
 
     def run(self, code, interrupt_on=None, then=None):
-        """Run a cell; once the text `interrupt_on` has been shown, press stop or call `then`."""
+        """Run a cell; once the text `interrupt_on` has been shown, press stop or call `then`.
+
+        Several texts are as many presses.
+        """
+        cues = [interrupt_on] if isinstance(interrupt_on, str) else list(interrupt_on or ())
         cell, displays, request = Cell(), {}, self.client.execute(code, stop_on_error=False)
         while True:
             message = self.client.get_iopub_msg(timeout=100)
             kind, content = message["msg_type"], message["content"]
             if message["parent_header"].get("msg_id") != request:
                 continue
+            cell.traffic += len(json.dumps(content))
             if kind == "status" and content["execution_state"] == "idle":
                 return cell
             if kind == "error":
@@ -59,12 +66,13 @@ class Kernel:
                 output = {"text": data["text/plain"] + "\n" if data else "", **data}
                 identity = content.get("transient", {}).get("display_id")
                 if kind == "update_display_data":
+                    displays[identity].clear()
                     displays[identity].update(output)
                 else:
                     displays[identity] = output
                     cell.outputs.append(output)
-            if interrupt_on and interrupt_on in cell.text:
-                interrupt_on = None
+            if cues and cues[0] in cell.text:
+                del cues[0]
                 (then or self.manager.interrupt_kernel)()
 
     def close(self):
@@ -77,12 +85,14 @@ class Footprint:
 
     def __init__(self, kernel):
         self.processes = kernel.process.children(recursive=True)
+        assert self.processes, "there is no cluster, so nothing could be left of it"
         self.files = set()
         for process in self.processes:
             for word in process.cmdline():
                 if word.startswith("--profile-dir="):
                     self.files.add(word.partition("=")[2])
-            self.files |= {m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+            maps = process.memory_maps() if sys.platform == "linux" else ()
+            self.files |= {each.path for each in maps if each.path.startswith("/dev/shm/")}
 
     def left(self):
         """What remains after a generous wait."""

@@ -1,17 +1,20 @@
 """Profiles that collab did not write, and other ways for `connect` to go wrong. All on loopback."""
 
 import os
+import shutil
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 import pytest
 
 import collab
-from collab.cluster import profiles
 from collab.cluster.launcher import find_launcher
-from collab.cluster.nodes import Nodes
-from collab.cluster.roll import refuse_strangers
+from collab.cluster.notebook.engines.registration import require_one_job
+from collab.cluster.remote import profiles
+from collab.cluster.remote.nodes import Nodes
 
 IPCLUSTER = [sys.executable, "-m", "ipyparallel.cluster"]
 
@@ -37,10 +40,10 @@ def ipcluster(*words):
         try:
             yield
         finally:
-            family = process.children(recursive=True)
+            descendants = process.children(recursive=True)
             process.terminate()
             psutil.wait_procs([process], 30)
-            for each in [process, *family]:
+            for each in [process, *descendants]:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
 
@@ -67,6 +70,22 @@ def test_someones_own_mpi_profile_connects_and_is_left_running(home):
 
 
 @pytest.mark.slow
+def test_a_profile_written_by_version_0_1_0_still_starts(home):
+    (folder := home / "profile_old").mkdir()
+    for file in Path(__file__).with_name("profile_version_1").iterdir():
+        shutil.copy(file, folder / file.stem)
+    with collab.start(2, "cpu", replace=True, profile="old") as cluster:
+        assert "profile old" in repr(cluster)
+        assert cluster.run(lambda comm: comm.allreduce(comm.rank + 1)) == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["Controller", "MpiEngines", "SlurmEngines"])
+def test_the_launchers_are_where_stored_profiles_name_them(name):
+    path = f"collab.cluster.plugins.{name}"
+    assert resolve_name(path).entrypoint_name == path
+
+
+@pytest.mark.slow
 def test_engines_without_mpi_are_refused_with_the_remedy(home):
     own_profile(home)
     with pytest.raises(collab.ClusterError, match=r"not started under MPI.*--engines=mpi"):
@@ -90,16 +109,16 @@ def test_an_edit_that_cannot_work_stops_ipcluster_before_anything_starts(home, r
 
 
 @pytest.mark.parametrize(
-    ("places", "words"),
+    ("pairs", "words"),
     [
         ([(0, 1), (0, 1)], "each engine is rank 0 of 1"),
         ([(0, 2), (1, 2), (0, 2)], "several MPI jobs"),
         ([(0, 2), (2, 3)], "several MPI jobs"),
     ],
 )
-def test_engines_of_different_jobs_are_refused(places, words):
+def test_engines_of_different_jobs_are_refused(pairs, words):
     with pytest.raises(collab.ClusterError, match=words):
-        refuse_strangers(places)
+        require_one_job(pairs)
 
 
 def test_a_wrong_profile_leaves_the_running_cluster_alone(cluster, home, monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import collab
-from collab.cluster.services import post
+from collab.cluster.engine.services import post
 
 
 @pytest.fixture
@@ -185,12 +185,50 @@ def test_unchecked_calls_are_released_and_never_write_late(cluster, fails, size)
     assert after == [(1, 1), (1, 1), (5, 1), (5, 1)]
 
 
-def test_checks_that_are_off_on_one_rank_only_are_reported(fails):
-    def work(comm):
-        with comm.using(check=comm.rank != 0):
-            comm.allreduce(np.ones(2))
+@pytest.mark.parametrize("size", [6, 6000])
+def test_unchecked_calls_pass_only_the_differences_that_the_library_survives(cluster, fails, size):
+    def work(comm, odd_shape, strict_rank=None):
+        x = np.ones(odd_shape if comm.rank == 2 else size)
+        with comm.using(check=comm.rank == strict_rank):
+            return comm.allreduce(x, signature=comm.rank).sum()
 
-    assert "rank 0 has check=False" in str(fails(work))
+    assert cluster.run(work, (2, size // 2)) == [4 * size] * 4
+    assert "disagree" in str(fails(work, size + 1))
+    assert "disagree" in str(fails(work, (2, size // 2), 0))
+
+
+def test_an_allocation_that_fails_on_one_rank_fails_only_that_call(cluster):
+    def work(comm):
+        from collab.communication.call import transfers
+
+        def no_memory(plan):
+            raise MemoryError("no scratch")
+
+        x = np.ones(5000, np.float16)
+        with pytest.MonkeyPatch.context() as patch:
+            if comm.rank == 1:
+                patch.setattr(transfers, "_window", no_memory)
+            with pytest.raises((MemoryError, collab.PeerError), match="no scratch"):
+                comm.allreduce(x)
+        return comm.allreduce(x).min()
+
+    assert cluster.run(work) == [4] * 4
+
+
+def test_an_error_on_one_rank_while_the_data_moves_frees_the_others(fails):
+    def work(comm):
+        from collab.communication.call import transfers
+
+        def no_memory(*arguments):
+            raise MemoryError("no temporary")
+
+        with pytest.MonkeyPatch.context() as patch:
+            if comm.rank == 1:
+                patch.setattr(transfers, "combine", no_memory)
+            comm.allreduce(np.ones(5000, np.float16))
+
+    error = fails(work)
+    assert (error.ranks, type(error.cause)) == ((1,), MemoryError)
 
 
 def test_a_slow_rank_is_named_but_is_no_error(cluster, capsys):
@@ -240,6 +278,79 @@ def test_an_interrupt_stops_waiting_and_computing_ranks(cluster, monkeypatch):
     with pytest.raises(KeyboardInterrupt, match=r"ranks 1-3: .*time\.sleep\(600\)"):
         cluster.run(work)
     assert cluster.run(lambda comm: comm.allreduce(1)) == [4] * 4
+
+
+@pytest.fixture
+def stop_on_post(cluster, monkeypatch):
+    def press_stop(rank, item):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cluster, "listeners", [press_stop])
+
+
+@pytest.mark.parametrize("attempt", range(4))
+def test_an_interrupt_stops_a_loop_at_the_same_call_on_all_ranks(cluster, stop_on_post, attempt):
+    def work(comm):
+        comm.steps = 0
+        try:
+            while True:
+                comm.allreduce(np.ones(3))
+                time.sleep(0.004 * comm.rank)  # so most signals would land before the update
+                comm.steps += 1
+                if comm.steps == 2 + attempt and comm.rank == 3:
+                    post("running")
+        except KeyboardInterrupt:
+            comm.steps = comm.allgather(comm.steps).tolist()  # clean-up may communicate
+            raise
+
+    with pytest.raises(KeyboardInterrupt, match="The engines and their variables are intact"):
+        cluster.run(work)
+    seen = cluster.run(lambda comm: vars(comm).pop("steps"))
+    assert seen == [[seen[0][0]] * 4] * 4
+
+
+def test_ranks_that_stop_at_different_points_are_said_to(cluster, stop_on_post):
+    def work(comm):
+        if comm.rank == 0:
+            post("running")
+        time.sleep(600)
+
+    with pytest.raises(KeyboardInterrupt, match="may be a step apart") as caught:
+        cluster.run(work)
+    assert "variables are intact" not in str(caught.value)
+
+
+def test_one_interrupt_lets_clean_up_finish(cluster, stop_on_post, tmp_path):
+    def work(comm):
+        try:
+            comm.barrier()  # so all are inside the `try`
+            post("running")
+            while True:
+                comm.barrier()
+        except KeyboardInterrupt:
+            with (tmp_path / str(comm.rank)).open("w") as checkpoint:
+                for line in range(10):
+                    print(line, file=checkpoint, flush=True)
+                    time.sleep(0.26)
+
+    with pytest.raises(KeyboardInterrupt):
+        cluster.run(work)
+    assert [len(path.read_text().split()) for path in tmp_path.iterdir()] == [10] * 4
+
+
+def test_an_interrupt_that_lands_in_a_finaliser_is_not_lost(cluster, stop_on_post):
+    def work(comm):
+        class Slow:
+            def __del__(self):
+                post("finalising")
+                time.sleep(600)
+
+        if comm.rank == 0:
+            Slow()
+        time.sleep(600)
+
+    with pytest.raises(KeyboardInterrupt, match=r"rank.? 0.*in work"):
+        cluster.run(work)
 
 
 def test_the_plain_client_is_rescued_too(cluster):

@@ -12,7 +12,7 @@ import pytest
 from hosts import Hosts, eventually, why_not
 from kernel import Kernel
 
-from collab.cluster.launcher import find_library
+from collab.cluster.launcher import find_launcher, find_library
 
 pytestmark = [pytest.mark.slow, pytest.mark.nodes, pytest.mark.timeout(240)]
 IPCLUSTER = (sys.executable, "-m", "ipyparallel.cluster")
@@ -88,6 +88,9 @@ def test_two_hosts_under_mpiexec_recover_from_a_mistake_a_crash_and_a_cut_wire(h
         ["0", "node-a", "cpu", "MPI"],
         ["1", "node-b", "cpu", "MPI"],
     ]
+    running = "\n".join(hosts.cluster_processes())  # which the fixture expects to be gone
+    for program in ("ipyparallel.cluster", "local.controller", "remote.job", "cluster.engine"):
+        assert program in running
     before = hosts.bytes_on_the_wire()
     assert notebook.run("%%px\nx = comm.allreduce(comm.xp.ones(1 << 20))\nx.min().item()").text == (
         "[ranks 0, 1] 2.0\n"
@@ -101,7 +104,8 @@ def test_two_hosts_under_mpiexec_recover_from_a_mistake_a_crash_and_a_cut_wire(h
     assert notebook.run("%%px\ncomm.allreduce(x.size)").text == f"[ranks 0, 1] {2 << 20}\n"
 
     error = notebook.run(CRASH).error
-    assert "ClusterLost" in error and "cluster.restart()" in error
+    assert "ClusterLost: rank 1 died: it exited with status 3" in error, error
+    assert "cluster.restart()" in error
     assert notebook.value(f"cluster.restart()\n{SUM}") == [3, 3]
     assert "'x' is not defined" in notebook.run("cluster.pull('x')").error
 
@@ -144,7 +148,7 @@ def test_plain_ipcluster_under_slurm_is_private_and_outlives_its_notebooks(hosts
         assert connection["key"] not in everything
         assert notebook.value(GREETING.format(**connection)) == "CURVE"
         listening = hosts.run("ss", "--no-header", "-ltnp").stdout.splitlines()
-        pids = hosts.run("pgrep", "-f", "ipyparallel.controller").stdout.split()
+        pids = hosts.run("pgrep", "-f", "collab.cluster.local.controller").stdout.split()
         own = [line for line in listening if any(f"pid={pid}," in line for pid in pids)]
         addresses = {line.split()[3].rpartition(":")[0] for line in own}
         assert addresses == {"10.77.0.1", "127.0.0.1"}
@@ -222,9 +226,38 @@ def test_engines_that_cannot_reach_the_controller_are_listed(hosts, slurm, noteb
 )
 def test_a_job_that_cannot_work_says_why(hosts, slurm, notebook, option, words):
     write_profile(hosts, "wrong", "--launcher=slurm", "--interface=wire", "--force", option)
+    notebook.value("os.environ['SBATCH_ERROR'] = os.environ['SRUN_ERROR'] = 'elsewhere.log'")
     error = notebook.run("collab.start(2, profile='wrong')").error
     assert all(word in error for word in words), error
     eventually(lambda: not hosts.jobs())
+
+
+def test_a_silent_squeue_does_not_use_up_the_timeout(hosts, slurm, notebook, tmp_path):
+    write_profile(hosts, "silent", "--launcher=slurm", "--interface=wire", "--partition=closed")
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho 'Socket timed out' >&2\nexit 1\n")
+    (tmp_path / "squeue").chmod(0o755)
+    pid = notebook.value(f"os.environ['PATH'] = '{tmp_path}:' + os.environ['PATH']\nos.getpid()")
+    cell = notebook.run(
+        "collab.start(2, profile='silent', timeout=3)",
+        "squeue does not answer",
+        lambda: hosts.run("sh", "-c", f"sleep 6; kill -INT {pid}"),
+    )
+    assert "KeyboardInterrupt" in cell.error and "Timed out" not in cell.error
+    eventually(lambda: not hosts.jobs())
+
+
+IN_AN_ALLOCATION = """
+import collab, os, socket
+with collab.start(4, "cpu", timeout=40) as cluster:
+    print(set(cluster.run(lambda comm: (socket.gethostname(), os.environ["SLURM_JOB_NODELIST"]))))
+"""
+
+
+def test_a_local_start_inside_an_allocation_stays_on_its_node(hosts, slurm):
+    launcher = find_launcher(several_hosts=True).path  # the one that knows Slurm
+    allocation = ("salloc", "--nodes=2", "--ntasks-per-node=2", "env", f"COLLAB_MPIEXEC={launcher}")
+    done = hosts.run(*allocation, sys.executable, "-c", IN_AN_ALLOCATION)
+    assert done.stdout == "{('node-a', 'node-a,node-b')}\n"
 
 
 # What MPICH sends now and then by accident, here on the first start only.

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 import collab
-from collab.cluster import table
-from collab.communication import devices
+from collab.cluster.notebook import table
+from collab.communication.device import hardware
 
 
 @pytest.mark.parametrize(
@@ -22,14 +22,14 @@ from collab.communication import devices
     ],
 )
 def test_ranks_share_a_gpu_only_if_they_must(views, expected):
-    assert devices.share_out([(view[0], list(view[2:])) for view in views]) == expected
+    assert hardware.share_out([(view[0], list(view[2:])) for view in views]) == expected
 
 
 def test_ranks_bound_to_a_core_each_are_not_oversubscribed():
     bound = [("a", 1, [0]), ("a", 1, [1])]
-    assert devices.crowded_hosts([*bound, *[("b", 2, [0, 1])] * 2]) == set()
-    assert devices.crowded_hosts([*bound, *[("b", 2, [0, 1])] * 3]) == {"b"}
-    assert devices.crowded_hosts([*bound, ("a", 1, [1])]) == {"a"}
+    assert hardware.crowded_hosts([*bound, *[("b", 2, [0, 1])] * 2]) == set()
+    assert hardware.crowded_hosts([*bound, *[("b", 2, [0, 1])] * 3]) == {"b"}
+    assert hardware.crowded_hosts([*bound, ("a", 1, [1])]) == {"a"}
 
 
 def test_the_cluster_shows_a_row_for_each_rank(cluster):
@@ -65,7 +65,8 @@ def test_the_trace_includes_communicators_from_torch(cluster):
 
 @pytest.mark.gpu
 def test_each_rank_takes_the_gpu_of_its_local_rank(gpu_cluster):
-    count = devices.gpu_count()
-    assert len(set(devices.usable_gpus())) == count
-    assert gpu_cluster.run(lambda comm: comm.device) == ["cuda:0", f"cuda:{1 % count}"]
+    count = hardware.gpu_count()
+    assert len(set(hardware.usable_gpus())) == count
+    assert gpu_cluster.run(lambda comm: comm.xp.ones(1).device.id) == [0, 1 % count]
+    assert gpu_cluster.run(lambda comm: comm.device.partition(":")[2]) == ["0", str(1 % count)]
     assert repr(gpu_cluster).endswith("NCCL" if count > 1 else "MPI (host-staged)")
