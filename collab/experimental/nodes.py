@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
+
+from collab.torch_private import UNSAFE_VIEW, OperatorOverload, tree_leaves
 
 
 class Parameter(NamedTuple):
@@ -71,9 +72,9 @@ def is_view(node: Node) -> bool:
     """Whether the node's value may share memory with its first argument."""
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    if node.target is torch.ops.aten._unsafe_view.default:  # its schema does not admit it
+    if node.target is UNSAFE_VIEW:  # its schema does not admit it
         return True
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    return isinstance(node.target, OperatorOverload) and node.target.is_view
 
 
 def base_of(node: Node) -> Node:

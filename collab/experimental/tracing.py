@@ -6,15 +6,13 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule
 
 from collab.experimental import nodes
 from collab.experimental.drawing import Drawing
 from collab.experimental.nodes import Parameter
 from collab.experimental.outline import outline_of, without_views
+from collab.torch_private import dynamo
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 _numbers = count()
@@ -46,7 +44,7 @@ def mark_inputs(graph: Graph, parameters: Mapping[int, Parameter]) -> None:
 
 def split(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     """Cut the joint graph into forward and backward."""
-    forward, backward = default_partition(joint, inputs, **options)
+    forward, backward = dynamo().default_partition(joint, inputs, **options)
     forward.graph.output_node().meta["results"] = options["num_fwd_outputs"]
     made = {node.name: node for node in forward.graph.nodes}
     for node in backward.graph.find_nodes(op="placeholder"):
@@ -81,9 +79,9 @@ def draw(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Drawing:
             if not graphs:
                 mark_inputs(module.graph, parameters)
                 graphs.update(forward=module.graph)
-            return make_boxed_func(module.forward)
+            return dynamo().make_boxed_func(module.forward)
 
-        return aot_autograd(fw_compiler=unchanged, partition_fn=partition)(traced, inputs)
+        return dynamo().aot_autograd(fw_compiler=unchanged, partition_fn=partition)(traced, inputs)
 
     compile_whole(function, backend)(*args, **kwargs)
     if not graphs:

@@ -1,23 +1,15 @@
-"""The running backward pass, which torch tells about only through private names."""
+"""The running backward pass."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 
-
-def backward_id() -> int:
-    """Another number for each pass, and -1 outside one."""
-    return torch._C._current_graph_task_id()
+from collab.torch_private import after_backward, backward_id
 
 
 def in_backward() -> bool:
     return backward_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the running pass ends. If the pass fails, the callback is dropped."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def keep_backward_on_this_thread() -> None:

@@ -52,7 +52,7 @@ def replicate(x: Tensor, comm: Communicator) -> Tensor:
     return _replicate(x, comm._key)
 
 
-def _check(x: Any, comm: Any, op: str = "sum") -> None:
+def _check(x: Any, comm: Communicator, op: str = "sum") -> None:
     if not isinstance(x, Tensor):
         raise TypeError(
             f"x must be a torch tensor, not {type(x).__name__}: for other arrays, call the "

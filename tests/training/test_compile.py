@@ -35,6 +35,33 @@ def test_it_matches_one_process_on_the_whole_batch(on_ranks, n, kind, stage, opt
 
 
 @slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_no_sync_reduces_nothing_and_the_next_pass_reduces_the_sum(on_ranks, stage):
+    def run(comm):
+        plain = chain()
+        model = training.compile(copy.deepcopy(plain), comm, stage=stage)
+        batches, optimizer = torch.randn(3, comm.size, 4, 8), torch.optim.SGD(model.parameters())
+
+        def reductions(batch):
+            penalty = sum(shard.square().sum() for shard in model.parameters())
+            events = logged(comm, lambda: (model(batch[comm.rank]).sum() + penalty).backward())
+            return [event.bytes_sent for event in events if event.op == "reduce_scatter"]
+
+        with model.no_sync():
+            reductions(batches[0] + 1)
+            optimizer.zero_grad()  # which must clear what is held
+            assert reductions(batches[0]) == reductions(batches[1]) == []
+        assert reductions(batches[2]) == [3 * 4 * 64 // 2]
+        (
+            plain(batches).sum() / 2 + 3 * sum(p.square().sum() for p in plain.parameters())
+        ).backward()
+        for shard, param in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(comm.allgather(shard.grad).view(8, 8), param.grad)
+
+    on_ranks(2, run)
+
+
+@slow
 def test_it_matches_over_torch_distributed(cluster):
     def run(comm):
         collab.init_torch()

@@ -61,7 +61,9 @@ def test_over_torch_distributed(cluster):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("transport", ["nccl", "mpi", "torch"])
+@pytest.mark.parametrize(
+    "transport", ["nccl", "mpi", pytest.param("torch", marks=pytest.mark.gpu(needs="torch's NCCL"))]
+)
 def test_on_gpus(gpu_cluster, transport):
     def run(comm):
         if transport == "torch":
@@ -76,7 +78,7 @@ def test_on_gpus(gpu_cluster, transport):
     gpu_cluster.run(run)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(needs="torch's streams")
 def test_the_side_stream_waits_for_a_gpu_that_lags(gpu_cluster):
     def run(comm):
         with torch.cuda.stream(torch.cuda.Stream(comm.device)), comm.using("nccl"):

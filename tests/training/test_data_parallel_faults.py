@@ -218,5 +218,6 @@ def test_a_plain_job_ends_either_way(mpiexec, fault):
     done = mpiexec(2, SCRIPT.format(fault=fault))
     assert done.stdout.count("averaged") == 2, done.stderr
     assert (done.returncode != 0) == fault
-    assert ("ZeroDivisionError" in done.stderr) == fault
-    assert ("the backward pass failed on rank 1" in done.stderr) == fault
+    assert ("[rank 1] ZeroDivisionError" in done.stderr) == fault
+    told = "[rank 0] collab.errors.PeerError: the backward pass failed on rank 1"
+    assert (told in done.stderr) == fault, done.stderr

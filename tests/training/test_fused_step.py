@@ -21,7 +21,6 @@ from collab.compression import CompressedAllreduce, OneBit
 
 #: They begin and end at every place in a byte of signs, and several lie within one.
 AWKWARD = [(3, 5), (1,), (2,), (), (67,), (0, 4), (33, 40), (6, 7), (9,), (31,), (4, 4), (32,)]
-LONG = [(3,), (2**21 + 5,), (70_001,)]  # for threads, streaming, and GPU threads that loop
 
 
 @pytest.fixture(params=[1, 3, pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -78,10 +77,10 @@ def test_it_equals_the_plain_step_for_every_kind_of_tensor(run):
     run(equals_plain)
 
 
-def long_tensors(comm):
+def long_tensors(comm, length):
     threads, runs = torch.get_num_threads(), []
     for fused, count in ((True, 1), (True, 2), (False, 1)):
-        params = new_params(comm, LONG)
+        params = new_params(comm, [(3,), (length,), (70_001,)])
         optimizer = new_optimizer("OneBitAdam", params, comm, freeze_step=1, reducer=reducer(fused))
         train(optimizer, params, 1)
         torch.set_num_threads(count)
@@ -96,12 +95,12 @@ def long_tensors(comm):
 
 
 def test_long_tensors_give_the_same_bits_on_any_number_of_threads(on_ranks):
-    on_ranks(1, long_tensors)
+    on_ranks(1, long_tensors, 2**23 + 5)  # which is written past the cache
 
 
 @pytest.mark.gpu
 def test_long_tensors_on_the_gpu(gpu_cluster):
-    gpu_cluster.run(long_tensors)
+    gpu_cluster.run(long_tensors, 2**21 + 5)  # so that GPU threads loop
 
 
 def in_place(comm):

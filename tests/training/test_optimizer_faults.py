@@ -266,7 +266,7 @@ def test_what_cannot_be_done_is_refused_with_a_reason(on_ranks):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda c: OneBitAdam(new_params(c), c, freeze_step=5 + c.rank), "freeze_step"),
+        (lambda c: OneBitAdam(new_params(c), c, freeze_step=5 + c.rank), r"freeze_step\W+6"),
         (lambda c: OneBitAdam(new_params(c, [(3 + c.rank,)]), c, freeze_step=5), "4 elements"),
     ],
 )

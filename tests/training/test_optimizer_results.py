@@ -9,6 +9,7 @@ import torch
 from training_support import calls_made, new_optimizer, new_params, train
 
 from collab import training
+from collab.experiments.workloads.datasets import digits_table
 
 COMPRESSED_CALL = ["alltoall", "allgather"]
 
@@ -43,7 +44,7 @@ def calls_by_step(comm, name):
         with calls_made(comm) as calls:
             train(optimizer, params, step)
         if calls == ["allreduce"]:
-            steps.append({600: "E", 2: "1"}[comm.bytes_sent - before])  # a byte in each ring phase
+            steps.append({600: "E", 1: "1"}[comm.bytes_sent - before])
         else:
             steps.append("C" if calls == COMPRESSED_CALL else "?")
     return "".join(steps)
@@ -64,9 +65,8 @@ def test_a_step_is_one_call_exact_or_compressed_or_one_byte(on_ranks, name, expe
 @pytest.fixture(scope="module")
 def digits():
     """Sorted by label, so that the ranks' shards are unlike."""
-    from sklearn.datasets import load_digits
-
-    pixels, labels = (values[:1440] for values in load_digits(return_X_y=True))
+    table = digits_table()[:1440]
+    pixels, labels = table[:, :-1], table[:, -1]
     order = np.argsort(labels, kind="stable")
     return (pixels[order] / 16).astype("float32"), labels[order]
 

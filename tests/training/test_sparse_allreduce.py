@@ -77,7 +77,11 @@ def test_bad_input_is_named(on_ranks):
             ((torch.tensor([0]), one, comm, "max"), ValueError, "'sum' or 'mean'"),
             ((torch.tensor([0]), one.long(), comm, "mean"), TypeError, "floating-point"),
             ((comm, torch.tensor([0]), one), TypeError, "third argument is the communicator"),
-            ((torch.tensor([0]), torch.ones(1, 2 + comm.rank), comm), collab.MismatchError, "3"),
+            (
+                (torch.tensor([0]), torch.ones(1, 2 + comm.rank), comm),
+                collab.MismatchError,
+                "disagree on the shape",
+            ),
         ]:
             with pytest.raises(kind, match=words):
                 sparse_allreduce(*arguments)

@@ -98,3 +98,13 @@ def calls_made(comm):
         comm.log.stop()
     names += [event.op for event in comm.log.events if event.op != "span"]
     comm.log.clear()
+
+
+@contextmanager
+def warnings_given():
+    """The texts of the block's warnings, once it has ended."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(each.message) for each in caught if each.category is UserWarning]

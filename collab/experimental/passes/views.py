@@ -4,6 +4,7 @@ import torch
 from torch.fx import Graph, Node
 
 from collab.experimental.nodes import is_view
+from collab.torch_private import TO_COPY
 
 # What torch's partitioner reads to decide which half a node belongs to.
 _SIDE = "partitioner_tag"
@@ -23,7 +24,7 @@ def recompute_views(joint: Graph) -> None:
     derived: dict[Node, None] = {}
     for node in joint.nodes:
         inputs = node.all_input_nodes
-        is_cheap = is_view(node) or node.target is torch.ops.aten._to_copy.default
+        is_cheap = is_view(node) or node.target is TO_COPY
         if is_cheap and inputs and (inputs[0] in derived or "parameter" in inputs[0].meta):
             derived[node] = None
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from collab.training.sparse import sparse_allreduce
+from collab.torch_private import foreach
+from collab.training.data_parallel.sparse import sparse_allreduce
 
 
 def assign(
@@ -69,7 +70,7 @@ class Bucket:
 
     def pack(self) -> None:
         if self.buffer is not None:
-            torch._foreach_copy_(self._views, self._gradients)
+            foreach.copy_(self._views, self._gradients)
 
     def average(self, reducers: Any) -> None:
         gradients, self._gradients = self._gradients, []
@@ -77,7 +78,7 @@ class Bucket:
             reducers.reduce(gradients[0].as_strided((gradients[0].numel(),), (1,)), self.params)
         else:
             reducers.reduce(self._flat, self.params)
-            torch._foreach_copy_(gradients, self._views)
+            foreach.copy_(gradients, self._views)
 
 
 class SparseBucket(Bucket):

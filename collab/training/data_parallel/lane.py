@@ -11,14 +11,15 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import torch
 
-from collab.communication import places
+from collab.communication import Communicator
+from collab.communication.call.progress import progress
+from collab.communication.device import HOST, Device
+from collab.communication.device.host import Stream
 from collab.communication.polite import PoliteCommunicator
-from collab.communication.progress import progress
 from collab.costs.units import name_ranks
 from collab.errors import CollectiveError, MismatchError, PeerError
 
@@ -28,24 +29,22 @@ _GRACE = 2.0  # seconds that a failed rank waits for the others to hear of it
 _PATIENCE = 0.05
 
 
-class Job:
+class LaneJob:
     """Work for the lane. On a GPU it follows what the current stream has been given so far."""
 
-    def __init__(self, work: Callable[[], None], stream: Any = None) -> None:
-        self._work, self._stream = work, stream
-        self.ended = threading.Event()
-        self._mark = stream and torch.cuda.current_stream(stream.device).record_event()
+    def __init__(self, work: Callable[[], None], device: Device, stream: Stream) -> None:
+        self._work, self._device, self._stream = work, device, stream
+        self.made, self.ended = perf_counter(), threading.Event()
+        self._mark = device.mark(device.current_stream("torch"))
 
     def run(self) -> None:
-        with torch.no_grad():
-            if self._stream is None:
-                return self._work()
-            with torch.cuda.stream(self._stream):
-                self._stream.wait_event(self._mark)
-                try:
-                    self._work()
-                finally:
-                    self._mark = self._stream.record_event()
+        device, stream = self._device, self._stream
+        with torch.no_grad(), device.on_stream(stream, torch_too=True):
+            device.follow(self._mark, stream)
+            try:
+                self._work()
+            finally:
+                self._mark = device.mark(stream)
 
     def end(self) -> None:
         del self._work  # a buffer remembers its last job, which must not keep the bucket alive
@@ -55,8 +54,7 @@ class Job:
         """Whether the job has ended. If so, the current stream will wait for its part on a GPU."""
         if not self.ended.is_set():
             return False
-        if self._stream is not None:
-            torch.cuda.current_stream(self._stream.device).wait_event(self._mark)
+        self._device.follow(self._mark, self._device.current_stream("torch"))
         return True
 
 
@@ -66,27 +64,29 @@ class Lane:
     All ranks make it together. A pass ends with `finish` or with `abort`.
     """
 
-    def __init__(self, comm: Any) -> None:
-        self.comm = PoliteCommunicator(comm.subgroup(range(comm.size), name="buckets"))
+    def __init__(self, comm: Communicator) -> None:
+        group = comm.subgroup(range(comm.size), name="buckets")
+        assert group is not None  # every rank is a member
+        self.comm = PoliteCommunicator(group)
         self._queue: SimpleQueue[Callable[[], None] | None] | None = None
-        self._streams: dict[torch.device, Any] = {}
-        self._jobs: list[Job] = []
+        self._streams: dict[Device, Stream] = {}
+        self._jobs: list[LaneJob] = []
         self._error: BaseException | None = None
 
-    def submit(self, work: Callable[[], None], device: torch.device | None = None) -> Job:
+    def submit(self, work: Callable[[], None], device: Device = HOST) -> LaneJob:
         if self._queue is None:
             self._queue = SimpleQueue()
-            serve = partial(_serve, self._queue, self.comm.device)
+            serve = partial(_serve, self._queue, self.comm._shared.device)
             self.comm.thread = threading.Thread(target=serve, name="collab-buckets", daemon=True)
             self.comm.thread.start()
             weakref.finalize(self, self._queue.put, None).atexit = False
         if not self._jobs:
-            self.comm.where = places.where()
+            self.comm.work_for_this_thread()
         job = self._job(work, device)
-        self._queue.put(lambda: self._run(job))
+        self._queue.put(lambda: self._run_handed_over(job))
         return job
 
-    def run_here(self, work: Callable[[], None], device: torch.device | None = None) -> Job:
+    def run_here(self, work: Callable[[], None], device: Device = HOST) -> LaneJob:
         """As `submit`, but on this thread: for work that has nothing left to overlap with."""
         self._wait()
         job = self._job(work, device)
@@ -117,16 +117,19 @@ class Lane:
     def _say_so(self) -> None:
         """A call that matches only itself."""
         self.comm.where = _GAVE_UP
-        with self.comm.using(transport="auto", check=True):
-            self.comm.allreduce(np.empty(0, np.uint8), signature=_GAVE_UP)
+        self.comm._control.allreduce(np.empty(0, np.uint8), signature=_GAVE_UP)
 
-    def _job(self, work: Callable[[], None], device: torch.device | None) -> Job:
-        if device is not None and device.type == "cuda" and device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        self._jobs.append(Job(work, self._streams.get(device) if device else None))
+    def _job(self, work: Callable[[], None], device: Device) -> LaneJob:
+        if device not in self._streams:
+            self._streams[device] = device.new_stream(urgent=True)
+        self._jobs.append(LaneJob(work, device, self._streams[device]))
         return self._jobs[-1]
 
-    def _run(self, job: Job) -> None:
+    def _run_handed_over(self, job: LaneJob) -> None:
+        with self.comm.log.handed_over(job.made):
+            self._run(job)
+
+    def _run(self, job: LaneJob) -> None:
         try:
             if self._error is None:
                 job.run()
@@ -138,13 +141,15 @@ class Lane:
     def _wait(self, deadline: float | None = None) -> None:
         """After the deadline, the calls that the others have not joined are withdrawn."""
         self.comm.core_is_free = True
+        for job in self._jobs:
+            self.comm.log.note_wait(job.made)
         while self._jobs and not self._jobs[-1].ended.wait(_PATIENCE):
             if deadline is None:
                 # The checks look for a deadlock only while the main thread waits in a call.
                 if calls := self.comm.calls():
                     progress.wait(calls)
             elif perf_counter() > deadline:
-                reason = PeerError(f"rank {self.comm._family.rank} stopped: {_GAVE_UP}")
+                reason = PeerError(f"rank {self.comm._shared.rank} stopped: {_GAVE_UP}")
                 reason.root_cause = str(reason)
                 self.comm.withdraw(reason)
 
@@ -155,9 +160,8 @@ class Lane:
             job.follow()
 
 
-def _serve(queue: "SimpleQueue[Callable[[], None] | None]", device: str) -> None:
-    if device != "cpu" and torch.cuda.is_available():
-        torch.cuda.set_device(device)  # a new thread starts on GPU 0
+def _serve(queue: "SimpleQueue[Callable[[], None] | None]", device: Device) -> None:
+    device.make_current()
     while (run := queue.get()) is not None:
         run()
         del run  # or an idle thread would keep its lane, and so itself, alive

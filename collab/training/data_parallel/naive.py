@@ -1,13 +1,12 @@
 """The simplest data parallelism that is right: finish backward, then reduce each gradient."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
 
+from collab.communication import Communicator
+from collab.torch_private import after_backward, backward_id
 from collab.training import owners
-from collab.training.backward import after_backward, backward_id
 from collab.training.data_parallel.replica import Averager, Replica
 
 
@@ -18,7 +17,7 @@ class NaiveDataParallel(Replica):
     `DataParallel`. Sparse gradients become dense.
     """
 
-    def __init__(self, module: nn.Module, comm: Any) -> None:
+    def __init__(self, module: nn.Module, comm: Communicator) -> None:
         module = owners.unwrapped(module, comm)
         super().__init__(module, _OneByOne(module, comm, type(self).__name__))
 
@@ -36,8 +35,11 @@ class _OneByOne(Averager):
         params = [param for param in self.params if param.requires_grad]
         # Ranks may have used different parameters, but they must all make the same calls.
         lacking = [at for at, param in enumerate(params) if param.grad is None]
-        with self.comm.using(transport="auto"):  # NCCL moves no host memory
-            unused = set.intersection(*map(set, self.comm.allgatherv(np.array(lacking, np.int32))))
+        with self.comm.uninterrupted():
+            own = np.array(lacking + self.news_of_updates(), np.int32)
+            news = [row.tolist() for row in self.comm._control.allgatherv(own)]
+            self.mend_drift(news)
+        unused = set.intersection(*map(set, news))
         for at, param in enumerate(params):
             if at not in unused:
                 param.grad = (

@@ -10,13 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from collab.communication import Communicator
+from collab.communication.device import device_of
 from collab.costs.units import parse_bytes
-from collab.training import checkpoint, owners
+from collab.training import owners
 from collab.training.backward import AtEndOfBackward
 from collab.training.data_parallel import buckets
 from collab.training.data_parallel.lane import WAITING, Lane
 from collab.training.data_parallel.reducers import BucketReducers, check_reducer
 from collab.training.data_parallel.replica import OUTPUT, Averager, Replica
+from collab.training.optimizers import checkpoint
 
 _CPU_BUCKET, _GPU_BUCKET = 4 << 20, 25 << 20
 _KIND = "DataParallel"
@@ -36,7 +39,7 @@ class DataParallel(Replica):
     def __init__(
         self,
         module: nn.Module,
-        comm: Any,
+        comm: Communicator,
         *,
         bucket_bytes: int | str | None = None,
         reducer: Any = None,
@@ -120,7 +123,13 @@ class _Pass:
 
 class _Overlapped(Averager):
     def __init__(
-        self, module: nn.Module, comm: Any, capacity: int, spec: Any, divide: str, seed: int
+        self,
+        module: nn.Module,
+        comm: Communicator,
+        capacity: int,
+        spec: Any,
+        divide: str,
+        seed: int,
     ) -> None:
         check_reducer(comm, spec, seed, "second")
         super().__init__(module, comm, _KIND, (f"buckets of {capacity} B", f"divide {divide}"))
@@ -147,7 +156,7 @@ class _Overlapped(Averager):
         self._agreed = False
 
     def _describe(self) -> list[tuple[Any, ...]]:
-        return [(p.requires_grad, p.dtype, p.is_cuda, p.stride()) for p in self.params]
+        return [(p.requires_grad, p.dtype, p.device, p.stride()) for p in self.params]
 
     def on_gradient(self, number: int) -> None:
         with self.comm.uninterrupted():
@@ -181,7 +190,7 @@ class _Overlapped(Averager):
         """Unlike buckets of one size would otherwise be added up without a word."""
         layout = [[(n, self._made_for[n]) for n in members] for members in self._layout]
         words = f"{len(self._bucket_of)} trainable, layout {zlib.crc32(repr(layout).encode()):x}"
-        self._lane.comm.allgather(self._on_device([]), signature=words)
+        self._lane.comm._control.allgather(np.empty(0, np.int32), signature=words)
 
     @torch.no_grad()
     def _send_next(self, now: _Pass, run: Any) -> None:
@@ -194,7 +203,9 @@ class _Overlapped(Averager):
         packed = buffer is None or buffer.user is None or buffer.user.follow()
         if packed:
             bucket.pack()
-        job = run(partial(_average, bucket, self.reducers, packed), bucket.device)
+        job = run(
+            partial(_average, bucket, self.reducers, packed), device_of(self.params[members[0]])
+        )
         if buffer is not None:
             buffer.user = job
         now.sent += 1
@@ -219,6 +230,7 @@ class _Overlapped(Averager):
             self.reducers.commit()
             self._agreed = True
             self._apply(news)
+            self.mend_drift(news)
 
     def _abort(self) -> None:
         with self.lock, self.comm.uninterrupted():
@@ -227,26 +239,22 @@ class _Overlapped(Averager):
             self.reducers.take_back()
 
     def _exchange_news(self, now: _Pass) -> list[list[int]]:
-        """What each rank lacked and, as negative numbers, rank 0's better order: mostly nothing."""
-        mine = list(now.lacking)
+        """What each rank lacked, how it was updated, and rank 0's better order: mostly nothing."""
+        mine = now.lacking + self.news_of_updates()
         if self.comm.rank == 0 and not self.order_is_known:
             order = [*now.seen, *(number for number in self.order if number not in now.seen)]
             if list(map(set, self.layout(order))) != list(map(set, self._layout)):
-                mine += [~number for number in order]
-        return [row.tolist() for row in self._lane.comm.allgatherv(self._on_device(mine))]
+                mine += [~number for number in order]  # negative, to tell them apart
+        everyones = self._lane.comm._control.allgatherv(np.array(mine, np.int32))
+        return [row.tolist() for row in everyones]
 
     def _apply(self, news: list[list[int]]) -> None:
         for number in set.intersection(*map(set, news)):
-            if number >= 0:  # as in a single process, so that the optimizer leaves it alone
+            if 0 <= number < len(self.params):  # as in one process: the optimizer leaves it alone
                 self.params[number].grad = None
         self.order_is_known = True
         if order := [~number for number in news[0] if number < 0]:
             self.reorder(order, known=True)
-
-    def _on_device(self, numbers: list[int]) -> Any:
-        """In host memory, unless the transport moves nothing else."""
-        forced = self.comm._family.options.transport == "nccl"
-        return (self.comm.xp if forced else np).array(numbers, np.int32)
 
 
 def _average(bucket: buckets.Bucket, reducers: BucketReducers, packed: bool) -> None:

@@ -10,16 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.arguments import require_count
+from collab.communication import Communicator
+from collab.communication.device import device_of
 from collab.compression import ExactMean, as_reducer
-from collab.compression.compressor import require_communicator, require_count
-from collab.training import checkpoint
-from collab.training.channel import error_norms
+from collab.compression.compressor import require_communicator
+from collab.training.optimizers import checkpoint
+from collab.training.optimizers.channel import error_norms
 
 #: The parameters of a bucket, each by the order in which it was first met.
 Layout = tuple[int, ...]
 
 
-def check_reducer(comm: Any, spec: Any, seed: int, place: str) -> None:
+def check_reducer(comm: Communicator, spec: Any, seed: int, place: str) -> None:
     """Refuse bad arguments before anything is sent."""
     require_communicator(comm, place)
     require_count("seed", seed, least=0)
@@ -37,7 +40,7 @@ class BucketReducers:
 
     def __init__(
         self,
-        comm: Any,
+        comm: Communicator,
         spec: Any,
         seed: int,
         kind: str,
@@ -177,9 +180,9 @@ class BucketReducers:
         owed = reducer.residual() if hasattr(reducer, "set_residual") else None
         if owed is None:
             return {}
-        flat = torch.as_tensor(owed)
-        if flat.is_cuda:  # CuPy may have made it on another stream than torch's
-            torch.cuda.synchronize(flat.device)
+        device = device_of(owed)
+        device.synchronize()  # CuPy may have made it on another stream than torch's
+        flat = owed if isinstance(owed, Tensor) else device.as_tensor(owed)
         return self._cut(flat, layout)
 
     def _new_reducer(self, layout: Layout, shapes: list[tuple[int, ...]]) -> Any:

@@ -3,18 +3,20 @@
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from collab.communication import Communicator
 from collab.compression.compressor import require_communicator
+from collab.torch_private import tree_flatten, tree_unflatten
 from collab.training import owners
 from collab.training.backward import keep_backward_on_this_thread
+from collab.training.drift import ReplicaDrift
 from collab.training.replicas import make_equal
 
 #: In place of a parameter's number: the backward pass has reached the model's output.
@@ -28,11 +30,16 @@ _averagers: "weakref.WeakKeyDictionary[nn.Module, Averager]" = weakref.WeakKeyDi
 class Averager(ABC):
     """Hears of each gradient as it appears. Holds the parameters, but not their module."""
 
-    def __init__(self, module: nn.Module, comm: Any, name: str, settings: Hashable = None) -> None:
+    def __init__(
+        self, module: nn.Module, comm: Communicator, name: str, settings: Hashable = None
+    ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"the first argument is a torch module, not {module!r:.60}")
         require_communicator(comm, "second")
-        named = _parameters_with_gradients(module)
+        owners.require_outermost(module, comm)
+        parts = owners.parts_apart(module, comm)
+        theirs = {id(t) for part in parts.values() for t in (*part.parameters(), *part.buffers())}
+        named = {k: p for k, p in _parameters_with_gradients(module).items() if id(p) not in theirs}
         self.comm, self.names, self.params = comm, list(named), list(named.values())
         self.syncing, self.closed = True, False
         device = self.params[0].device if self.params else "cpu"
@@ -40,14 +47,18 @@ class Averager(ABC):
         self.lock = threading.RLock()  # backward may be called from another thread
         self._hooks: list[Any] = []
         owners.claim(self.params, self, name)
+        self._drift = ReplicaDrift(comm, self.params, by_value=bool(parts))
         keep_backward_on_this_thread()
         frozen = sum(not param.requires_grad for param in self.params)
         try:
-            tensors = [*module.parameters(), *module.buffers()]
-            make_equal(comm, tensors, (name, f"{frozen} frozen", settings))
+            tensors = [t for t in (*module.parameters(), *module.buffers()) if id(t) not in theirs]
+            apart = [f"without {part}" for part in list(parts)[:1]]
+            make_equal(comm, tensors, (name, f"{frozen} frozen", settings, *apart))
         except BaseException:
             self.close()
             raise
+        self._usual_mark: int | None = self._mark_of_updates()
+        self._drift.restart()
 
     def attach(self, module: nn.Module) -> None:
         # Weak, since the garbage collector cannot see a cycle that goes through a tensor's hook.
@@ -58,12 +69,35 @@ class Averager(ABC):
             self._hooks.append(param.register_post_accumulate_grad_hook(partial(hook, number)))
             param.requires_grad_(trainable)
         _averagers[module] = self
+        owners.note_wrapped(module, self)
 
     def close(self) -> None:
         self.closed = True
         while self._hooks:
             self._hooks.pop().remove()
         owners.release(self.params, self)
+        self._drift.close()
+
+    def news_of_updates(self) -> list[int]:
+        """Nothing if this rank was updated as before the last pass, and else a mark of how.
+
+        It travels among the numbers of parameters, so it is larger than any of those.
+        """
+        mark = self._mark_of_updates()
+        return [] if mark == self._usual_mark else [mark]
+
+    def mend_drift(self, news: Sequence[Sequence[int]]) -> None:
+        """Given what each rank has sent, with its `news_of_updates`."""
+        first = len(self.params)
+        marks = {next((n for n in row if n >= first), self._usual_mark) for row in news}
+        self._usual_mark = marks.pop() if len(marks) == 1 else None
+        if self._usual_mark is None:
+            self._drift.mend()
+        else:
+            self._drift.restart()
+
+    def _mark_of_updates(self) -> int:
+        return len(self.params) + self._drift.mark() % 2**30
 
     @abstractmethod
     def on_gradient(self, number: int) -> None:
@@ -82,6 +116,8 @@ def _parameters_with_gradients(module: nn.Module) -> dict[str, Tensor]:
     for name, param in module.named_parameters():
         if nn.parameter.is_lazy(param) or param.is_meta:
             raise ValueError(f"{name} has no values yet: run or load the module before wrapping it")
+        if param.layout != torch.strided:
+            raise ValueError(f"{name} is a sparse tensor, and only dense ones can be sent")
         if param.is_complex():
             raise TypeError(f"{name} is complex, which cannot be sent: store it with view_as_real")
         if param.is_floating_point() and param.numel():

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule
 
 from collab.experimental import History, nodes, passes, tracing
 from collab.experimental.nodes import Parameter
+from collab.torch_private import dynamo
 from collab.training.graph.program import Backward, Context, Forward
 
 
@@ -21,7 +20,7 @@ def build(traced: GraphModule, inputs: list[Any], context: Context) -> Callable[
         if entry and entry.param is inputs[index]
     }
     compiler = _Compiler(context, parameters)
-    compiled = aot_autograd(
+    compiled = dynamo().aot_autograd(
         partition_fn=compiler.partition, fw_compiler=compiler.forward, bw_compiler=compiler.backward
     )(traced, inputs)
     joint = compiler.joint
@@ -61,7 +60,7 @@ class _Compiler:
     def forward(self, module: GraphModule, _: Any) -> Any:
         if self.joint is None:
             tracing.mark_inputs(module.graph, self._parameters)
-        effects: Any = TracingContext.get().fw_metadata
+        effects: Any = dynamo().TracingContext.get().fw_metadata
         # Nothing here overwrites a saved tensor, and the right to would rule out `retain_graph`.
         effects.bw_donated_idxs = []
         _refuse_changes_and_aliases(module.graph, effects)

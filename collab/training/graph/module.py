@@ -3,26 +3,27 @@
 import re
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
-from collab.communication import places
+from collab.communication import Communicator, source_lines
 from collab.errors import MismatchError
 from collab.experimental import History, tracing
+from collab.torch_private import dynamo
 from collab.training import owners
 from collab.training.graph import backend
 from collab.training.graph.options import Options, Size, names_matching, size_of
 from collab.training.graph.program import SAME_GRAPH, Context
+from collab.training.zero.gradients import AsTheyCome
 from collab.training.zero.module import ShardedModule
 
 
 def compile(
     module: nn.Module,
-    comm: Any,
+    comm: Communicator,
     *,
     stage: int,
     prefetch_bytes: Size | None = None,
@@ -66,9 +67,13 @@ def compile(
 class CompiledModule(ShardedModule):
     """Its `parameters()` are this rank's shards. All ranks make the same calls on it."""
 
-    def __init__(self, module: nn.Module, comm: Any, options: Options, symmetric: bool) -> None:
+    def __init__(
+        self, module: nn.Module, comm: Communicator, options: Options, symmetric: bool
+    ) -> None:
         super().__init__(module, comm, stage=options.stage, symmetric=symmetric)
-        self._context, self._is_lent = Context(self.registry, options), False
+        gradients = AsTheyCome(self.registry)
+        self._hooks += gradients.add_hooks()
+        self._context, self._is_lent = Context(self.registry, options, gradients), False
         context = weakref.proxy(self._context)  # torch holds on to its graphs for good
         self._traced = tracing.compile_whole(
             module, lambda graph, inputs: backend.build(graph, inputs, context)
@@ -78,6 +83,10 @@ class CompiledModule(ShardedModule):
     def graphs(self) -> dict[str, History]:
         """The last step's `"forward"` and `"backward"`, and the `"joint"` graph they came from."""
         return _Graphs(self._context.histories)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Backward passes in the block reduce nothing, at the price of keeping full gradients."""
+        return self._context.gradients.no_sync()
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
@@ -104,12 +113,14 @@ class CompiledModule(ShardedModule):
         context, registry, trains = self._context, self.registry, torch.is_grad_enabled()
         mode = "a forward pass" if trains else "a forward pass without gradients"
         try:
-            registry.refresh((mode, f"profiling={context.is_profiling}", repr(context.options)))
+            self._preflight.run((mode, f"profiling={context.is_profiling}", repr(context.options)))
             registry.show_all()
-            return self._traced(*args, **kwargs)
+            output = self._traced(*args, **kwargs)
+            registry.watch()
+            return output
         except BaseException as error:
             registry.abort()
-            if isinstance(error, TorchDynamoException | FailOnRecompileLimitHit):
+            if isinstance(error, dynamo().TorchDynamoException | dynamo().FailOnRecompileLimitHit):
                 raise RuntimeError(self._why_not_traced(error)) from error
             if isinstance(error, MismatchError):
                 error.add_note(SAME_GRAPH)
@@ -130,11 +141,13 @@ class CompiledModule(ShardedModule):
         reason = re.sub(r"\s*\n\s*(Explanation: )?", ". ", reason.strip()).rstrip(".")
         if raised := re.search(r"raised exception (.*)", str(cause)):
             reason = f"forward raises {raised[1]}"
-        if isinstance(error, FailOnRecompileLimitHit):
+        if isinstance(error, dynamo().FailOnRecompileLimitHit):
             reason = "it needs ever new graphs, as when forward reads a Python counter"
         stack = getattr(error, "real_stack", None) or []
-        frames = [frame for frame in stack if places.is_users(frame.filename)]
-        where = "".join(f"\n  at {places.place(f.filename, f.lineno, f.name)}" for f in frames[-1:])
+        frames = [frame for frame in stack if source_lines.is_users(frame.filename)]
+        where = "".join(
+            f"\n  at {source_lines.place(f.filename, f.lineno, f.name)}" for f in frames[-1:]
+        )
         return (
             f"{type(self.module).__name__} cannot be traced as one graph: {reason:.600}{where}\n"
             "Nothing has run, and the parameters are intact. Change that, or shard it by hooks, "

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from collab.experimental import nodes
 from collab.experimental.history import Timing
 from collab.experimental.nodes import Parameter
+from collab.torch_private import tree_leaves
 from collab.training.graph.options import Options
-from collab.training.graph.runtime import Executable, Run
+from collab.training.graph.runtime import Executable, Execution
 from collab.training.zero.registry import Registry
 
 _REPLAYS = 2  # the first also pays for whatever torch sets up on first use
@@ -26,11 +26,11 @@ class Profile(NamedTuple):
     gather_seconds: dict[Parameter, float]
 
 
-class _Replay(Run):
+class _Replay(Execution):
     """Gathers run, one at a time. Nothing is reduced or freed, and no input is written to."""
 
     def __init__(self, registry: Registry, options: Options) -> None:
-        super().__init__(registry, options, reduces=False)
+        super().__init__(registry, options, gradients=None)
         self.timings: dict[Node, Timing] = {}
 
     def span(self, executable: Executable) -> Any:
@@ -55,7 +55,7 @@ def measure(
 ) -> tuple[Profile, list[Timing]]:
     """All ranks call this. It leaves `inputs` and the random numbers to come as they were."""
     comm, replay = registry.comm, _Replay(registry, options)
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = comm._shared.device.torch_generators()
     with comm.log.span(f"profiling {executable.name}"), torch.random.fork_rng(gpus):
         for _ in range(_REPLAYS):
             replay(executable, list(inputs))
@@ -69,8 +69,7 @@ def measure(
         times = np.array([clock, [replay.timings[node].seconds for node in steps]])
         # Ranks that planned by their own times would gather in different orders. The least time
         # is the one without waiting for a late rank, or for a core.
-        with comm.using(transport="auto"):
-            comm.allreduce(times, "min", signature=f"the profile of {executable.name}")
+        comm._control.allreduce(times, "min", signature=f"the profile of {executable.name}")
     gathers = {
         node.meta["about"]: float(seconds)
         for node, seconds in zip(steps, times[1], strict=True)

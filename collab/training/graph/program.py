@@ -4,17 +4,18 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule
 
 from collab.errors import MismatchError
 from collab.experimental import History, nodes, passes
 from collab.experimental.history import Timing
 from collab.experimental.nodes import Parameter
+from collab.torch_private import backward_accumulates
 from collab.training.graph import profiling
 from collab.training.graph.options import Options
 from collab.training.graph.profiling import Profile
-from collab.training.graph.runtime import Executable, Run
+from collab.training.graph.runtime import Executable, Execution
+from collab.training.zero.gradients import AsTheyCome
 from collab.training.zero.registry import Registry
 
 SAME_GRAPH = (
@@ -29,6 +30,7 @@ class Context:
 
     registry: Registry
     options: Options
+    gradients: AsTheyCome
     is_profiling: bool = False
     histories: dict[str, History] = field(default_factory=dict)  # of the graphs that ran last
     # By the graph's communication alone. A rank that meets a new batch size traces again, and
@@ -68,7 +70,8 @@ class Program:
             self._planned_by = profile, also_planned_by
         self.history.profile = timings
         context.histories[self.name] = self.history
-        return Run(context.registry, options, reduces)(self._planned, inputs)
+        gradients = context.gradients if reduces else None
+        return Execution(context.registry, options, gradients)(self._planned, inputs)
 
     def _plan(self, profile: Profile | None) -> None:
         options, graph = self._context.options, nodes.copy_of(self._graph)
@@ -154,11 +157,15 @@ class Backward(Program):
     def __call__(self, inputs: list[Any]) -> Any:
         registry, forward = self._context.registry, self._forward
         # False under `torch.autograd.grad`, which must leave the shards' gradients alone.
-        accumulates = torch.autograd._is_checkpoint_valid()
+        accumulates = backward_accumulates()
+        gradients = self._context.gradients
         try:
+            gradients.follow_zero_grad()
+            gradients.begin()
             return self._run(inputs, accumulates, (forward.kept, forward.gather_seconds))
         except BaseException as error:
             registry.abort()
+            gradients.forget()
             if isinstance(error, MismatchError):
                 error.add_note(SAME_GRAPH)
             raise

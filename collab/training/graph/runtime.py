@@ -11,9 +11,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from collab.experimental import nodes
+from collab.torch_private import Operator
 from collab.training.graph.options import Options
-from collab.training.zero.parameter import ShardedParameter
-from collab.training.zero.registry import BATCH_BYTES, Registry
+from collab.training.zero.gradients import AsTheyCome
+from collab.training.zero.registry import Registry
 
 
 class Executable:
@@ -26,21 +27,21 @@ class Executable:
         self.computing = {
             node
             for node in self.steps
-            if isinstance(node.target, torch._ops.OperatorBase) and not nodes.is_view(node)
+            if isinstance(node.target, Operator) and not nodes.is_view(node)
         }
         order = nodes.order_of(graph)
         for node in self.steps:
             self.steps[max(node.users, key=order.__getitem__, default=node)].append(node)
 
 
-class Run:
+class Execution:
     """One run of a graph. Its inputs live until it ends, or until a `free` node."""
 
-    def __init__(self, registry: Registry, options: Options, reduces: bool = True) -> None:
-        self.registry, self.options, self.reduces = registry, options, reduces
+    def __init__(self, registry: Registry, options: Options, gradients: AsTheyCome | None) -> None:
+        """Without `gradients` to hand them to, the parameters' gradients are dropped."""
+        self.registry, self.options, self.gradients = registry, options, gradients
         self.entries = {entry.name: entry for entry in registry.entries}
         self._values: dict[Node, Any] = {}
-        self._small: dict[ShardedParameter, Tensor] = {}
         self._effects: dict[Any, Callable[..., Any]] = {
             target: getattr(self, target.__name__) for target in nodes.COMMUNICATION
         }
@@ -98,23 +99,24 @@ class Run:
 
     def reduce_grad(self, name: str, gradient: Tensor) -> None:
         entry, options = self.entries[name], self.options
-        if not self.reduces:
+        if (gradients := self.gradients) is None:
             return
-        with self._between(options.sync_before_reduce, options.sync_after_reduce):
-            if entry.nbytes >= BATCH_BYTES or options.sync_before_reduce:
-                self.registry.start_reduce([entry], [gradient])
-                return
-            self._small[entry] = gradient
-            if options.sync_after_reduce or sum(e.nbytes for e in self._small) >= BATCH_BYTES:
-                self._reduce_small()
-
-    def _reduce_small(self) -> None:
-        small, self._small = self._small, {}
-        self.registry.start_reduce(list(small), list(small.values()))
+        gradient = gradient.to_dense()
+        if (held := entry.param.grad) is not None:
+            entry.param.grad = held.add_(gradient)
+        else:  # one that is to be added to needs memory of its own
+            entry.param.grad = gradient if gradients.syncing else gradient.clone()
+        if gradients.syncing:
+            with self._between(options.sync_before_reduce, options.sync_after_reduce):
+                gradients.arrived(entry)
+                if options.sync_before_reduce or options.sync_after_reduce:
+                    gradients.send_small()
 
     def end_backward(self) -> None:
-        self._reduce_small()
-        self.registry.finish_reduce()
+        if self.gradients and self.gradients.syncing:
+            self.gradients.finish()
+        elif self.gradients:
+            self.gradients.hold()
 
     def free(self, activation: Node) -> None:
         del self._values[activation]
@@ -130,5 +132,4 @@ class Run:
     def synchronize(self) -> None:
         """Wait until nothing is under way: no gather, no reduction and no kernel."""
         self.registry.drain()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        self.registry.comm._shared.device.synchronize()

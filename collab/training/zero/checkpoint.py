@@ -6,23 +6,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
 from torch.optim import Optimizer
 
-from collab.training.checkpoint import VERSION, _plain, check_header
+from collab.torch_private import IncompatibleKeys
+from collab.training.optimizers.checkpoint import VERSION, check_header, plain
+from collab.training.replicas import from_root
 from collab.training.zero.parameter import ShardedParameter
 from collab.training.zero.registry import Registry
+from collab.training.zero.requirements import OWNER
 
 _KIND = "a sharded optimizer"
 
 
 def of_module(module: nn.Module, registry: Registry) -> dict[str, Any]:
     """Gathered one parameter at a time, so that the device never holds more than one."""
-    full = {entry: _joined(registry, entry, entry.shard) for entry in registry.entries}
+    registry.settle("full_state_dict()")
+    full = {entry.name: _joined(registry, entry, entry.shard) for entry in registry.entries}
     state = module.state_dict(keep_vars=True)
+    names = {key: entry.name for key, value in state.items() if (entry := registry.find(value))}
     for key, value in state.items():
-        entry = registry.find(value)
-        state[key] = full[entry] if entry else _on_host(value)
+        state[key] = None if key in names else _on_host(value)
+    state, names = from_root(registry.comm, (state, names))  # buffers are each rank's own
+    state.update({key: full[name] for key, name in names.items()})
     return state
 
 
@@ -50,25 +55,31 @@ def into_module(module: nn.Module, registry: Registry, state: Any, strict: bool)
             if entry := registry.find(live[key]):
                 entry.shard.copy_(entry.own_piece(state[key]))
         registry.hide_unusable()
-    return _IncompatibleKeys(missing, unexpected)
+    return IncompatibleKeys(missing, unexpected)
 
 
 def of_optimizer(optimizer: Optimizer, registry: Registry) -> dict[str, Any]:
+    """Whatever is not cut into pieces, such as step counts and settings, is rank 0's."""
     entries, local = _entries_of(optimizer, registry), optimizer.state_dict()
-    state = {
-        index: {
-            name: _joined(registry, entries[index], value)
-            if isinstance(value, Tensor) and value.shape == entries[index].shard.shape
-            else _on_host(value)
-            for name, value in local["state"][index].items()
-        }
-        for index in sorted(local["state"])
-    }
+    pieces, state = {}, dict[int, dict[str, Any]]()
+    for index in sorted(local["state"]):
+        for name, value in local["state"][index].items():
+            if is_piece := isinstance(value, Tensor) and value.shape == entries[index].shard.shape:
+                pieces[index, name] = value
+            state.setdefault(index, {})[name] = None if is_piece else _on_host(value)
+    groups = [{key: group[key] for key in group if key != OWNER} for group in local["param_groups"]]
+    dtypes = {place: piece.dtype for place, piece in pieces.items()}
+    state, groups, dtypes = from_root(registry.comm, (state, plain(groups), dtypes))
     # A 0-d parameter's moments have the shape of a step count, so the shape cannot tell them apart.
-    scalars = {name for own in local["state"].values() for name in own if _is_scalar(own[name])}
+    scalars = {name for own in state.values() for name in own if _is_scalar(own[name])}
+    for (index, name), dtype in dtypes.items():
+        entry, piece = entries[index], pieces.get((index, name))
+        if piece is None:  # an interrupt came before this rank's first step
+            piece = torch.zeros_like(entry.piece, dtype=dtype)
+        state[index][name] = _joined(registry, entry, piece)
     header = {"version": VERSION, "kind": _KIND, "scalars": sorted(scalars)}
     header["optimizer"] = type(optimizer).__name__
-    return {"state": state, "param_groups": _plain(local["param_groups"]), "collab": header}
+    return {"state": state, "param_groups": groups, "collab": header}
 
 
 def into_optimizer(optimizer: Optimizer, registry: Registry, saved: Any) -> None:
@@ -101,7 +112,7 @@ def into_optimizer(optimizer: Optimizer, registry: Registry, saved: Any) -> None
                     )
                 _require_shape(f"{name} of {entry.name}", value, entry.shape)
                 value = entry.own_piece(value)
-            state.setdefault(index, {})[name] = _plain(value)  # a view would keep the whole alive
+            state.setdefault(index, {})[name] = plain(value)  # a view would keep the whole alive
     with registry.comm.uninterrupted():
         optimizer.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
 

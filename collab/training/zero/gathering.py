@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from collab.torch_private import saved_tensor_hooks, version
 from collab.training.backward import in_backward
-from collab.training.zero.parameter import Hidden, ShardedParameter
+from collab.training.zero.parameter import AbsentParameter, ShardedParameter
 from collab.training.zero.registry import Entries, Registry, batches
 
 
@@ -29,9 +30,9 @@ class Gatherer:
         self._in_use: dict[ShardedParameter, None] = {}
         self._by_storage: dict[int, ShardedParameter] = {}
         registry.frees_views = False  # a module may return a view of its parameter, or keep one
-        Hidden.rescuers.add(self)
+        AbsentParameter.rescuers.add(self)
 
-    def watch(self, root: nn.Module) -> Iterator[Any]:
+    def add_hooks(self, root: nn.Module) -> Iterator[Any]:
         """Put hooks on every submodule, and yield their handles."""
 
         def before(module: nn.Module, _: Any) -> None:
@@ -95,13 +96,15 @@ class Gatherer:
         if not self._scopes and entries:
             self.backward_is_running()
         new = self._request(entries)
+        for entry in entries:
+            entry.watch()
         if self._scopes:
             self._scopes[-1] += new
 
     def _leave_scope(self) -> None:
         entries = self._scopes.pop()
         # Someone else's hooks may have saved the parameter itself, and will hand it to backward.
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        hooks = saved_tensor_hooks()
         if not hooks or getattr(hooks[0], "__module__", "") in (__name__, "torch.utils.checkpoint"):
             for entry in entries:
                 self.release(entry)
@@ -125,47 +128,52 @@ class Gatherer:
 
     def saving(self) -> Any:
         """In this block, autograd saves a note of each parameter in place of its values."""
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        outer = saved_tensor_hooks()
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
             if entry := self._viewed_by(tensor):
                 place = (tensor.shape, tensor.stride(), tensor.storage_offset())
-                version = entry.shard._version
-                return lambda: self._view_again(entry, version, place)
+                versions = version(entry.shard), version(entry.param)
+                return lambda: self._view_again(entry, versions, place)
             if outer:
                 packed = outer[0](tensor)
                 return lambda: outer[1](packed)
-            saved, saved_version = tensor.detach(), tensor._version
+            saved, saved_version = tensor.detach(), version(tensor)
             return lambda: _unchanged(saved, saved_version, "a tensor")
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda fetch: fetch())
 
     def _viewed_by(self, tensor: Tensor) -> ShardedParameter | None:
-        if isinstance(tensor, Hidden):  # saved by a custom Function that has not looked at it
-            self.rescue(tensor)
+        if isinstance(tensor, AbsentParameter):
+            self.rescue(tensor)  # saved by a custom Function that has not looked at it
         if type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter):
             return None
         if tensor.layout != torch.strided or tensor.is_conj():
             return None
         storage = tensor.untyped_storage()
         entry = self._by_storage.get(id(storage))
-        alike = entry and entry.storage is storage and entry.shard.dtype == tensor.dtype
+        alike = entry and entry.storage is storage and entry.rows.dtype == tensor.dtype
         return entry if alike else None
 
-    def _view_again(self, entry: ShardedParameter, version: int, place: Any) -> Tensor:
-        _unchanged(entry.shard, version, f"parameter {entry.name}")
+    def _view_again(self, entry: ShardedParameter, versions: tuple[int, int], place: Any) -> Tensor:
+        for tensor, saved in zip((entry.shard, entry.param), versions, strict=True):
+            _unchanged(tensor, saved, f"parameter {entry.name}")
         if in_backward():
             self.backward_is_running()
         new = self._request([entry])
+        if self._scopes:
+            entry.watch()  # which brings back what this forward pass has written
+        elif not entry.is_watched:
+            entry.hide()  # autograd only reads, and any other use is to pass through `rescue`
         view = entry.rows.as_strided(*place)
         if new and (self._scopes or not entry.shard.requires_grad):
             self.release(entry)  # no gradient will come to say so; the view lasts for this use
         return view
 
 
-def _unchanged(tensor: Tensor, version: int, what: str) -> Tensor:
+def _unchanged(tensor: Tensor, saved_version: int, what: str) -> Tensor:
     """Autograd leaves this check to whoever takes over the saving."""
-    if tensor._version != version:
+    if version(tensor) != saved_version:
         raise RuntimeError(
             f"{what} that the gradient needs has been modified by an inplace operation between "
             "forward and backward"

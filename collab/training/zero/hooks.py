@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from collab.errors import MismatchError
-from collab.training.backward import after_backward, in_backward
+from collab.torch_private import after_backward, tree_leaves
+from collab.training.backward import in_backward
 from collab.training.zero.gathering import Gatherer
-from collab.training.zero.gradients import AsTheyCome, InAgreedOrder
-from collab.training.zero.registry import Registry
+from collab.training.zero.gradients import AsTheyCome, InAgreedOrder, call_weakly, weak_hook
+from collab.training.zero.preflight import Preflight
 
 _SAME_PATH = (
     "At stage 3 a parameter is gathered by all ranks together, so they must all run the same "
@@ -23,32 +23,27 @@ _SAME_PATH = (
 
 
 class Hooks:
-    """Runs `module`, whose parameters are in `registry`: at stage 2 if they are resident."""
+    """Runs `module`: at stage 2 if its parameters are resident."""
 
-    def __init__(self, module: nn.Module, registry: Registry, prefetch: int = 1) -> None:
-        self.module, self.registry = module, registry
+    def __init__(self, module: nn.Module, preflight: Preflight, prefetch: int = 1) -> None:
+        registry = preflight.registry
+        self.module, self.registry, self._preflight = module, registry, preflight
         stage = 2 if registry.resident else 3
-        self._handles: list[Any] = []
-        self._gradients = (InAgreedOrder if stage == 2 else AsTheyCome)(self.registry)
+        self.gradients = (InAgreedOrder if stage == 2 else AsTheyCome)(self.registry)
         self._gatherer = Gatherer(self.registry, prefetch) if stage == 3 else None
         self._agreed = ("a forward pass", f"stage {stage}", f"prefetch {prefetch}")
-        self._syncing = True
         self._unfinished = False  # a pass has begun and not ended: between passes, a fault
         self._in_forward = False
         self._ending: Callable[[], Any] = lambda: None
 
-        # torch's collector does not follow a tensor's hooks, so they must not hold this object.
-        owner = weakref.ref(self)
+        self._handles = list(self.gradients.add_hooks())
         for index, entry in enumerate(self.registry.entries):
-            param, trainable = entry.param, entry.shard.requires_grad
-            if param.is_floating_point() or param.is_complex():
-                param.requires_grad = True  # a frozen one may be thawed later
-                hook = partial(_call, owner, "_gradient_is_ready", index)
-                self._handles.append(param.register_post_accumulate_grad_hook(hook))
-                param.requires_grad = trainable
+            self._handles += weak_hook(
+                entry.param, "register_post_accumulate_grad_hook", self, "_gradient_is_ready", index
+            )
         if self._gatherer:
             self._gatherer.backward_is_running = self._begin_backward
-            self._handles += self._gatherer.watch(module)
+            self._handles += self._gatherer.add_hooks(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if in_backward():  # a checkpoint is computing it again
@@ -56,30 +51,24 @@ class Hooks:
             with self._gatherer.saving() if self._gatherer else nullcontext():
                 return self.module(*args, **kwargs)
         with self._recovering(), self._forward_running():
-            if self.registry.refresh(self._agreed, self._unfinished):
+            if self._preflight.run(self._agreed, self._unfinished):
                 self._forget()
             self._unfinished = True
-            self._gradients.follow_zero_grad()
+            self.gradients.follow_zero_grad()
             if self._gatherer:
                 with self._gatherer.forward(("forward", self.module.training)):
                     output = self.module(*args, **kwargs)
             else:
                 self.registry.gather(self.registry.entries)
+                self.registry.watch(for_code=True)
                 output = self.module(*args, **kwargs)
+            self.registry.settle("the end of a forward pass")
             self._unfinished = False
-        hook = partial(_call, weakref.ref(self), "_begin_backward")
+        hook = partial(call_weakly, weakref.ref(self), "_begin_backward")
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(hook)
         return output
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self._syncing = self._syncing, False
-        try:
-            yield
-        finally:
-            self._syncing = before
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -107,8 +96,8 @@ class Hooks:
         # Autograd holds the only reference, and drops it if the pass fails.
         self._ending, self._unfinished = weakref.ref(end), True
         after_backward(end)
-        self._gradients.follow_zero_grad()
-        self._gradients.begin()
+        self.gradients.follow_zero_grad()
+        self.gradients.begin()
         if self._gatherer:
             self._gatherer.begin("backward")
         else:
@@ -124,18 +113,18 @@ class Hooks:
         self._begin_backward()
         if self._gatherer:
             self._gatherer.release(entry)
-        if self._syncing:
-            self._gradients.arrived(entry)
+        if self.gradients.syncing:
+            self.gradients.arrived(entry)
 
     def _end_backward(self) -> None:
         with self._recovering():
             if self._gatherer:
                 self._gatherer.end_backward()
             with self.registry.comm.uninterrupted():
-                if self._syncing:
-                    self._gradients.finish()
+                if self.gradients.syncing:
+                    self.gradients.finish()
                 else:
-                    self._gradients.hold()
+                    self.gradients.hold()
                 self.registry.hide_unusable()
                 self._ending, self._unfinished = lambda: None, False
 
@@ -154,16 +143,10 @@ class Hooks:
     def _forget(self) -> None:
         self.registry.abort()
         self.registry.hide_unusable()
-        self._gradients.forget()
+        self.gradients.forget()
         self._ending = lambda: None
         if self._gatherer:
             self._gatherer.forget()
-
-
-def _call(owner: "weakref.ref[Hooks]", method: str, *args: Any) -> None:
-    """A tensor's hook. The last argument is the tensor, which is not needed."""
-    if (hooks := owner()) is not None:
-        getattr(hooks, method)(*args[:-1])
 
 
 def _tensors_in(output: Any) -> Iterator[Tensor]:

@@ -1,20 +1,37 @@
 """A module whose parameters are this rank's shards. Subclasses decide when to communicate."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
+from collab.communication import Communicator
+from collab.communication.device import device_of
 from collab.communication.symmetric import SymmetricWorkspace
 from collab.compression.compressor import require_communicator
 from collab.training import owners
+from collab.training.alerts import module_of
 from collab.training.backward import keep_backward_on_this_thread
 from collab.training.replicas import make_equal
 from collab.training.zero import checkpoint, requirements
 from collab.training.zero.clearing import Clearing
+from collab.training.zero.precision import Precision
+from collab.training.zero.preflight import Preflight
 from collab.training.zero.registry import Registry
+
+
+def _of_wrapped_module(name: str) -> Any:
+    """For users' code only: torch would take the layers' full parameters for this module's own."""
+
+    def method(self: "ShardedModule", *args: Any, **kwargs: Any) -> Any:
+        if module_of(sys._getframe(1)).startswith(("torch.", "collab.")):
+            return getattr(nn.Module, name)(self, *args, **kwargs)
+        return getattr(self.module, name)(*args, **kwargs)
+
+    return method
 
 
 class ShardedModule(nn.Module):
@@ -27,7 +44,13 @@ class ShardedModule(nn.Module):
     _is_wrapper = True
 
     def __init__(
-        self, module: nn.Module, comm: Any, *, stage: int, symmetric: bool = False
+        self,
+        module: nn.Module,
+        comm: Communicator,
+        *,
+        stage: int,
+        symmetric: bool = False,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__()
         require_communicator(comm, "second", "reduce_scatter")
@@ -37,11 +60,13 @@ class ShardedModule(nn.Module):
             raise ValueError(f"symmetric=True is for the gathers of stage 3, not of stage {stage}")
         named = list(module.named_parameters())
         self._open = False
+        owners.require_no_wrapped_part(module, comm)
+        owners.require_outermost(module, comm)
         owners.claim(module.parameters(), self)  # an earlier wrapper is closed
         requirements.require_shardable(named)
         requirements.watch_optimizers()
         keep_backward_on_this_thread()
-        settings = (type(self).__name__, stage, bool(symmetric))
+        settings = (type(self).__name__, stage, bool(symmetric), *map(str, precision or ()))
         make_equal(comm, [*module.parameters(), *module.buffers()], settings)
         self._workspace = _workspace_for(module, comm) if symmetric else None
 
@@ -51,18 +76,22 @@ class ShardedModule(nn.Module):
         self._hooks: list[Any] = []  # handles, removed by `close`
         with comm.uninterrupted():
             module.zero_grad()
-            self.registry = Registry(named, comm, stage < 3, self._workspace)
+            precisions = precision.for_each(module) if precision else None
+            self.registry = Registry(named, comm, stage < 3, self._workspace, precisions)
             self.registry.hide_unusable()
+            self.registry.watch()
+            self._preflight = Preflight(module, self.registry)
             for entry in self.registry.entries:
                 self._parameters[entry.name] = entry.shard
-            self._hooks.append(Clearing(module, self.registry.entries))
+            self._hooks += [Clearing(module, self.registry.entries), self._preflight]
             owners.claim(self.parameters(), self)
+            owners.note_wrapped(module, self)
             self._open = True
             # The module is of no use without its shards, so it keeps them alive.
             module.__dict__["_sharded_by"] = lambda: self
 
     def full_state_dict(self) -> dict[str, Any]:
-        """The unwrapped module's `state_dict()`, in host memory. It is the same at any n."""
+        """The unwrapped module's `state_dict()`, in host memory, with rank 0's buffers."""
         self._require_wrapped()
         return checkpoint.of_module(self.module, self.registry)
 
@@ -83,7 +112,7 @@ class ShardedModule(nn.Module):
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """As torch's function, by the norm of the whole gradient, which it returns."""
+        """As torch's function, in at least float32: clips by the norm that it returns."""
         if not (max_norm >= 0 and float(norm_type) > 0):
             raise ValueError(
                 f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}"
@@ -107,31 +136,30 @@ class ShardedModule(nn.Module):
         """The module with its full parameters, to read or to run. Changes to them are kept."""
         self._require_wrapped()
         registry = self.registry
-        kept = {entry: entry.keep for entry in registry.entries}
+        kept, was_exact = {entry: entry.keep for entry in registry.entries}, registry.is_exact
         try:
             registry.refresh("gathered()")
+            registry.set_exact(True)
             registry.gather(registry.entries)
             for entry in kept:
                 entry.keep = True
-            before = {entry: entry.shard._version for entry in kept}
+            registry.watch(for_code=True)
             yield self.module
-            for entry in kept:
-                if entry.shard._version == before[entry]:  # or an optimizer has the last word
-                    entry.show()
-                    entry.shard.data.copy_(entry.own_piece(entry.param))
-                    entry.gathered = False  # the ranks may have made different changes
+            registry.settle("the end of gathered()")
         finally:
             for entry, keep in kept.items():
                 entry.keep = keep
             views_too, registry.frees_views = registry.frees_views, False  # such as a state_dict()
             registry.abort()
             registry.frees_views = views_too
+            registry.set_exact(was_exact)
             registry.hide_unusable()
 
     def close(self) -> None:
         """End the sharding, and leave `module` a plain one with its full parameters."""
         if self._open:
             self.registry.refresh("close()")
+            self.registry.set_exact(True)
             self.registry.gather(self.registry.entries)
             if self._workspace:
                 self._workspace.close()
@@ -149,6 +177,14 @@ class ShardedModule(nn.Module):
             )
 
     # The rest makes torch's own methods reach the wrapped module.
+
+    modules, named_modules = _of_wrapped_module("modules"), _of_wrapped_module("named_modules")
+    children, named_children = _of_wrapped_module("children"), _of_wrapped_module("named_children")
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        with self.gathered() as module:
+            module.apply(fn)
+        return self
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
@@ -185,11 +221,11 @@ class ShardedModule(nn.Module):
         return f"stage={self.stage}, rank {self.comm.rank} of {self.comm.size}\n{self.module!r}"
 
 
-def _workspace_for(module: nn.Module, comm: Any) -> SymmetricWorkspace:
+def _workspace_for(module: nn.Module, comm: Communicator) -> SymmetricWorkspace:
     """As large as the largest shard."""
     params = list(module.parameters())
     largest = max(-(-param.numel() // comm.size) * param.element_size() for param in params)
-    return SymmetricWorkspace(comm, max(largest, 2**16), device=str(params[0].device))
+    return SymmetricWorkspace(comm, max(largest, 2**16), device=device_of(params[0]).name)
 
 
 def _at_least_float32(tensor: Tensor) -> torch.dtype:

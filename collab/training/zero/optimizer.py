@@ -4,14 +4,18 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from collab.communication import Communicator
 from collab.compression.compressor import require_communicator
-from collab.training.replicas import make_equal
+from collab.training import owners, schedules
+from collab.training.alerts import warn
+from collab.training.replicas import checksum_of, make_equal
 from collab.training.zero import checkpoint, requirements
-from collab.training.zero.registry import Registry
+from collab.training.zero.registry import Registry, batches
 
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -19,17 +23,24 @@ _NOT_SETTINGS = ("params", "param_names")
 class ShardedOptimizer(Optimizer):
     """`optimizer_class(params, **kwargs)`, with one n-th of its state on each rank.
 
-    The gradients must be averaged already, as `DataParallel` leaves them. Each rank updates its
-    shard of every parameter, and an allgather brings it the rest. `param_groups` holds the full
-    parameters, for `zero_grad` and schedulers; `local` is the optimizer of the shards.
+    Each rank updates its shard of every parameter, and an allgather brings it the rest. Gradients
+    that `DataParallel` or the like has not averaged are reduce-scattered first. `param_groups` has
+    the full parameters, for `zero_grad` and schedulers; `local` is the optimizer of the shards.
     """
 
+    _steps_together = True
+
     def __init__(
-        self, params: ParamsT, comm: Any, optimizer_class: Callable[..., Optimizer], **kwargs: Any
+        self,
+        params: ParamsT,
+        comm: Communicator,
+        optimizer_class: Callable[..., Optimizer],
+        **kwargs: Any,
     ) -> None:
         require_communicator(comm, "second", "reduce_scatter")
         requirements.require_elementwise(optimizer_class)
         self.comm, self.registry = comm, Registry([], comm, resident=True)
+        self._averages = False  # from the first step at which the ranks' gradients differ
         self.local = optimizer_class([{"params": []}], **kwargs)
         self.local.param_groups.clear()
         super().__init__(params, self.local.defaults)
@@ -44,6 +55,7 @@ class ShardedOptimizer(Optimizer):
         try:
             if named:
                 requirements.require_shardable(named)
+                owners.require_alike_on(self.comm, named)
             make_equal(self.comm, group["params"], type(self.local).__name__)
         except BaseException:
             self.param_groups.pop()
@@ -58,16 +70,21 @@ class ShardedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         registry = self.registry
-        has_gradient = [entry.param.grad is not None for entry in registry.entries]
-        which = f"{sum(has_gradient)} gradients, pattern {zlib.crc32(bytes(has_gradient)):x}"
+        gradients = {e: e.param.grad for e in registry.entries if e.param.grad is not None}
         with torch.no_grad(), self.comm.uninterrupted():
-            registry.refresh(("ShardedOptimizer.step()", which))
+            for entry in registry.entries:
+                entry.follow()
+            settings_differed = self._agree(list(gradients.values()))
             try:
-                for entry in registry.entries:
-                    entry.follow()
-                    if entry.param.grad is not None:
-                        entry.shard.grad, entry.gathered = entry.own_piece(entry.param.grad), False
-                        torch.autograd.graph.increment_version(entry.param)
+                if self._averages:
+                    for batch in batches(list(gradients)):
+                        registry.start_reduce(batch, [gradients[entry] for entry in batch])
+                    registry.finish_reduce()
+                for entry, gradient in gradients.items():
+                    if not self._averages:
+                        entry.shard.grad = entry.own_piece(gradient)
+                    entry.gathered = False
+                    torch.autograd.graph.increment_version(entry.param)
                 _copy_settings(self, self.local)
                 self.local.step()
                 _copy_settings(self.local, self)
@@ -76,7 +93,23 @@ class ShardedOptimizer(Optimizer):
                 registry.abort()
                 for entry in registry.entries:
                     entry.shard.grad = None
+        if settings_differed:
+            warn(schedules.APART)
         return loss
+
+    def _agree(self, gradients: list[torch.Tensor]) -> bool:
+        """Meet the other ranks, and compare gradients and settings. True if the latter differed."""
+        has_gradient = bytes(entry.param.grad is not None for entry in self.registry.entries)
+        which = f"{len(gradients)} gradients, pattern {zlib.crc32(has_gradient):x}"
+        values = 0 if self._averages else checksum_of(gradients)
+        mark = values, schedules.checksum(self.param_groups)
+        if self.registry.refresh(("ShardedOptimizer.step()", which), mark=mark).same_mark:
+            return False
+        everyone = self.comm._control.allgather(np.array(mark, np.int64))
+        self._averages |= bool((everyone[:, 0] != values).any())
+        if (everyone[:, 1] == mark[1]).all():
+            return False
+        return schedules.align(self.comm, self, self.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, as `optimizer_class` alone would have it. All ranks call this."""

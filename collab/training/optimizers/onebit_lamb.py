@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from collab.training.blocks import Block, Run
-from collab.training.optimizer import CompressedOptimizer
-from collab.training.settings import require_number
+from collab.communication import Communicator
+from collab.torch_private import foreach
+from collab.training.optimizers.base import CompressedOptimizer
+from collab.training.optimizers.blocks import Block, Segment
+from collab.training.optimizers.settings import require_number
 
 
 class OneBitLamb(CompressedOptimizer):
@@ -27,7 +29,7 @@ class OneBitLamb(CompressedOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        comm: Any,
+        comm: Communicator,
         *,
         freeze_step: int,
         max_coeff: float = 10.0,
@@ -53,11 +55,13 @@ class OneBitLamb(CompressedOptimizer):
         """The trust ratio that the last step used, for each tensor that has state."""
         return [m.state["ratio"] for m in self._members() if "ratio" in m.state]
 
-    def _exact_step(self, run: Run) -> None:
-        group = run.group
-        run.update_moments()
-        updates = run.direction(run.exp_avg)
-        for state, size, step in zip(run.states, _norms(run.weights), _norms(updates), strict=True):
+    def _exact_step(self, segment: Segment) -> None:
+        group = segment.group
+        segment.update_moments()
+        updates = segment.direction(segment.exp_avg)
+        for state, size, step in zip(
+            segment.states, _norms(segment.weights), _norms(updates), strict=True
+        ):
             ratio = 1.0
             if size and step:
                 ratio = _clip(size / step, group["min_coeff"], group["max_coeff"])
@@ -66,7 +70,7 @@ class OneBitLamb(CompressedOptimizer):
                 state["mean_ratio"] = beta * state.get("mean_ratio", 0.0) + (1 - beta) * ratio
                 state["ratios_seen"] = state.get("ratios_seen", 0) + 1
             state["ratio"] = ratio
-        _descend(run)
+        _descend(segment)
 
     def _after_step(self) -> None:
         if self.phase != "warm-up" or self.steps < self.freeze_step:
@@ -88,28 +92,32 @@ class OneBitLamb(CompressedOptimizer):
                 state["mean_ratio"] /= 1 - group["coeff_beta"] ** state["ratios_seen"]
 
     def _compressed_step(self, block: Block) -> bool:
-        for run in block.runs:
-            run.work.lerp_(run.exp_avg, run.beta(0))
-            torch._foreach_mul_(run.each["work"], [state["wire_scale"] for state in run.states])
+        for segment in block.segments:
+            segment.work.lerp_(segment.exp_avg, segment.beta(0))
+            foreach.mul_(segment.each["work"], [state["wire_scale"] for state in segment.states])
         if not self._channel.compress(block.work):
             return False
-        for run in block.runs:
-            torch._foreach_div_(run.each["work"], [state["wire_scale"] for state in run.states])
-            run.mask("work")
-            drifts = self._variance_drifts(run)
-            run.exp_avg.copy_(run.work)
-            _update_ratios(run, drifts, run.direction(run.exp_avg))
-            _descend(run)
+        for segment in block.segments:
+            foreach.div_(segment.each["work"], [state["wire_scale"] for state in segment.states])
+            segment.mask("work")
+            drifts = self._variance_drifts(segment)
+            segment.exp_avg.copy_(segment.work)
+            _update_ratios(segment, drifts, segment.direction(segment.exp_avg))
+            _descend(segment)
         return True
 
-    def _variance_drifts(self, run: Run) -> list[float]:
+    def _variance_drifts(self, segment: Segment) -> list[float]:
         """For each tensor, the most by which the frozen denominator exceeds an up-to-date one."""
-        beta1, beta2 = run.beta(0), run.beta(1)
-        gradient = torch.add(run.work, run.exp_avg, alpha=-beta1, out=run.scratch).div_(1 - beta1)
-        run.exp_avg_sq_fresh.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        fresh = run.root(run.exp_avg_sq_fresh, run.age, run.scratch, self._progress.floor_level)
-        torch.div(run.denominator, fresh, out=run.scratch)
-        return _norms(run.each["scratch"], math.inf)
+        beta1, beta2 = segment.beta(0), segment.beta(1)
+        gradient = torch.add(segment.work, segment.exp_avg, alpha=-beta1, out=segment.scratch).div_(
+            1 - beta1
+        )
+        segment.exp_avg_sq_fresh.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        fresh = segment.root(
+            segment.exp_avg_sq_fresh, segment.age, segment.scratch, self._progress.floor_level
+        )
+        torch.div(segment.denominator, fresh, out=segment.scratch)
+        return _norms(segment.each["scratch"], math.inf)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -120,30 +128,30 @@ class OneBitLamb(CompressedOptimizer):
             require_number(high, group[high], least=group[low])
 
 
-def _update_ratios(run: Run, drifts: list[float], updates: list[Tensor]) -> None:
-    group = run.group
+def _update_ratios(segment: Segment, drifts: list[float], updates: list[Tensor]) -> None:
+    group = segment.group
     if decay := group["weight_decay"]:
         # The variance has no say in the part of an update that is weight decay.
-        undecayed = torch._foreach_add(updates, run.weights, alpha=-decay)
+        undecayed = foreach.add(updates, segment.weights, alpha=-decay)
         pairs = zip(_norms(undecayed), _norms(updates), strict=True)
         shares = [min(1.0, part / whole) if whole else 1.0 for part, whole in pairs]
         drifts = [share * drift + 1 - share for share, drift in zip(shares, drifts, strict=True)]
     change = group["factor_threshold"]
-    for state, drift in zip(run.states, drifts, strict=True):
+    for state, drift in zip(segment.states, drifts, strict=True):
         factor, last = _clip(drift, group["factor_min"], group["factor_max"]), state["factor"]
         state["factor"] = _clip(factor, last * (1 - change), last * (1 + change))
         state["ratio"] = state["mean_ratio"] * state["factor"]
 
 
-def _descend(run: Run) -> None:
-    rate, updates = float(run.group["lr"]), run.each["scratch"]
-    torch._foreach_mul_(updates, [rate * state["ratio"] for state in run.states])
-    if weights := run.unfrozen(run.weights):
-        torch._foreach_sub_(weights, run.unfrozen(updates))
+def _descend(segment: Segment) -> None:
+    rate, updates = float(segment.group["lr"]), segment.each["scratch"]
+    foreach.mul_(updates, [rate * state["ratio"] for state in segment.states])
+    if weights := segment.unfrozen(segment.weights):
+        foreach.sub_(weights, segment.unfrozen(updates))
 
 
 def _norms(tensors: Any, order: float = 2) -> list[float]:
-    return torch.stack(torch._foreach_norm(tensors, order)).tolist()
+    return torch.stack(foreach.norm(tensors, order)).tolist()
 
 
 def _rms(tensor: Tensor) -> float:

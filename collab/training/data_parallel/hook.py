@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from collab.communication import Communicator
+from collab.communication.device import Device, device_of
+from collab.torch_private import after_backward
 from collab.training.backward import (
     AtEndOfBackward,
-    after_backward,
     in_backward,
     keep_backward_on_this_thread,
 )
@@ -20,7 +22,9 @@ from collab.training.data_parallel.reducers import BucketReducers, Layout, check
 _Pending = list[tuple["torch.futures.Future[Tensor]", Tensor]]
 
 
-def ddp_hook(comm: Any, reducer: Any, *, seed: int = 0) -> tuple["HookState", Callable[..., Any]]:
+def ddp_hook(
+    comm: Communicator, reducer: Any, *, seed: int = 0
+) -> tuple["HookState", Callable[..., Any]]:
     """The arguments for `DistributedDataParallel.register_comm_hook`. All ranks call this.
 
     `reducer` is a method's name, a compressor or a factory `comm -> Reducer`, and each bucket
@@ -32,7 +36,7 @@ def ddp_hook(comm: Any, reducer: Any, *, seed: int = 0) -> tuple["HookState", Ca
 class HookState(BucketReducers):
     """The reducers of one model's buckets, which run beside the backward pass."""
 
-    def __init__(self, comm: Any, spec: Any, seed: int) -> None:
+    def __init__(self, comm: Communicator, spec: Any, seed: int) -> None:
         check_reducer(comm, spec, seed, "first")
         keep_backward_on_this_thread()
         self._lane = Lane(comm)
@@ -41,9 +45,7 @@ class HookState(BucketReducers):
 
     def _send(self, bucket: dist.GradBucket) -> "torch.futures.Future[Tensor]":
         flat = bucket.buffer()
-        done: torch.futures.Future[Tensor] = torch.futures.Future(
-            devices=[flat.device] if flat.is_cuda else None
-        )
+        done = _future_for(flat)
         if bucket.index() == 0:
             self._abort(self._pending)
         if self._pending is None:
@@ -54,12 +56,12 @@ class HookState(BucketReducers):
         self._pending.append((done, flat))
         work = partial(self._reduce_dense, flat, bucket.parameters())
         if bucket.is_last():
-            self._finish(work, flat.device)
+            self._finish(work, device_of(flat))
         else:
-            self._lane.submit(work, flat.device)
+            self._lane.submit(work, device_of(flat))
         return done
 
-    def _finish(self, last: Callable[[], None], device: torch.device) -> None:
+    def _finish(self, last: Callable[[], None], device: Device) -> None:
         pending, self._pending = self._pending or [], None
         try:
             with self.comm.log.span(WAITING):
@@ -112,9 +114,13 @@ def _reduce_bucket(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
         _raise_after_backward(fault)
     if done is None:
         flat = bucket.buffer()
-        done = torch.futures.Future(devices=[flat.device] if flat.is_cuda else None)
+        done = _future_for(flat)
         done.set_result(flat)
     return done
+
+
+def _future_for(flat: Tensor) -> "torch.futures.Future[Tensor]":
+    return torch.futures.Future(devices=None if flat.is_cpu else [flat.device])
 
 
 def _raise_after_backward(fault: BaseException) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.communication import Communicator
 from collab.compression.compressor import require_communicator
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -35,7 +36,7 @@ def refuse_unknown(optimizer: str, options: dict[str, Any]) -> None:
         raise TypeError(f"{optimizer} has no keyword {unknown[0]!r}")
 
 
-def route(comm: Any, backend: str | None, cuda_aware: bool) -> dict[str, Any]:
+def route(comm: Communicator, backend: str | None, cuda_aware: bool) -> dict[str, Any]:
     """DeepSpeed's choice of backend, as keywords for `comm.using`."""
     require_communicator(comm, "second")
     if backend not in (None, "mpi", "nccl"):
@@ -65,14 +66,18 @@ def check_group(group: dict[str, Any]) -> None:
         raise ValueError(f"betas must be two numbers, not {group['betas']!r}")
     for index, beta in enumerate(group["betas"]):
         require_number(f"betas[{index}]", beta, below=1)
-    if len(set(group["params"])) < len(group["params"]):
-        raise ValueError("a parameter appears twice in one group")
-    for param in group["params"]:
-        if param.requires_grad and param.dtype not in _DTYPES:
-            raise TypeError(f"a parameter has dtype {param.dtype}; only real floats can be trained")
+    check_parameters(group["params"])
     for mask in masks_of(group, range(len(group["params"]))):
         if mask is not None and not ((mask == 0) | (mask == 1)).all():
             raise ValueError("exp_avg_mask must hold only zeros and ones")
+
+
+def check_parameters(params: Sequence[Tensor]) -> None:
+    if len(set(params)) < len(params):
+        raise ValueError("a parameter appears twice in one group")
+    for param in params:
+        if param.requires_grad and param.dtype not in _DTYPES:
+            raise TypeError(f"a parameter has dtype {param.dtype}; only real floats can be trained")
 
 
 def masks_of(group: dict[str, Any], places: Sequence[int]) -> list[Tensor | None]:

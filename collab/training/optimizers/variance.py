@@ -7,7 +7,7 @@ variance near zero, as a dead ReLU unit has, that is a step of up to 1/eps times
 import torch
 from torch import Tensor
 
-from collab.training.blocks import Block
+from collab.training.optimizers.blocks import Block
 
 #: In a steady warm-up of t steps, the last gradient makes up about 1/t of the variance.
 _UNSETTLED_SHARE = 0.3
@@ -24,22 +24,24 @@ def apply_floor(block: Block, fraction: float, stale_steps: int = 0) -> tuple[fl
     """
     if not (fraction and block.size):
         return 0.0, 0
-    for run in block.runs:
-        correction = run.correction(1, run.age - stale_steps)
-        torch.div(run.exp_avg_sq, correction, out=run.denominator).sqrt_()
+    for segment in block.segments:
+        correction = segment.correction(1, segment.age - stale_steps)
+        torch.div(segment.exp_avg_sq, correction, out=segment.denominator).sqrt_()
     level = fraction * block.denominator.mean().item()
     raised = int((block.denominator < level).count_nonzero())
-    for run in block.runs:
-        run.root(run.exp_avg_sq, run.age - stale_steps, out=run.denominator, floor=level)
+    for segment in block.segments:
+        segment.root(
+            segment.exp_avg_sq, segment.age - stale_steps, out=segment.denominator, floor=level
+        )
     return level, raised
 
 
 def at_floor(block: Block, param: Tensor, level: float) -> Tensor:
-    for run in block.runs:
-        for member, denominator in zip(run.params, run.each["denominator"], strict=True):
+    for segment in block.segments:
+        for member, denominator in zip(segment.params, segment.each["denominator"], strict=True):
             if member is param and level:
                 zero = denominator.new_zeros(1)
-                return denominator <= run.root(zero, 1, out=zero, floor=level)[0]
+                return denominator <= segment.root(zero, 1, out=zero, floor=level)[0]
     return torch.zeros_like(param, dtype=torch.bool)
 
 
@@ -52,9 +54,9 @@ def describe_floor(block: Block, level: float, raised: int) -> str | None:
     if level:
         return None
     exposed = 0
-    for run in block.runs:
-        masks = run.masks or [None] * len(run.params)
-        for variance, mask in zip(run.each["exp_avg_sq"], masks, strict=True):
+    for segment in block.segments:
+        masks = segment.masks or [None] * len(segment.params)
+        for variance, mask in zip(segment.each["exp_avg_sq"], masks, strict=True):
             exposed += int(((variance == 0) * (1 if mask is None else mask)).count_nonzero())
     if not exposed:
         return None
@@ -67,7 +69,9 @@ def describe_floor(block: Block, level: float, raised: int) -> str | None:
 def describe_unsettled(block: Block) -> str | None:
     """Call it straight after an exact step, while `work` holds the mean gradient."""
     total = block.exp_avg_sq.sum().item()
-    latest = sum((1 - run.beta(1)) * run.work.square().sum().item() for run in block.runs)
+    latest = sum(
+        (1 - segment.beta(1)) * segment.work.square().sum().item() for segment in block.segments
+    )
     if not total or latest < _UNSETTLED_SHARE * total:
         return None
     return (

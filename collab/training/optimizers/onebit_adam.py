@@ -4,9 +4,10 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from collab.training import fused_step
-from collab.training.blocks import Block
-from collab.training.optimizer import CompressedOptimizer
+from collab.communication import Communicator
+from collab.training.optimizers import fused_step
+from collab.training.optimizers.base import CompressedOptimizer
+from collab.training.optimizers.blocks import Block
 
 
 class OneBitAdam(CompressedOptimizer):
@@ -20,7 +21,9 @@ class OneBitAdam(CompressedOptimizer):
     `max_skips=25`, `comm_backend_name=None` and `cuda_aware=False`.
     """
 
-    def __init__(self, params: ParamsT, comm: Any, *, freeze_step: int, **options: Any) -> None:
+    def __init__(
+        self, params: ParamsT, comm: Communicator, *, freeze_step: int, **options: Any
+    ) -> None:
         self.freeze_step = freeze_step
         super().__init__(params, comm, {"freeze_step": freeze_step}, {}, **options)
 
@@ -32,14 +35,16 @@ class OneBitAdam(CompressedOptimizer):
     def _compressed_step(self, block: Block) -> bool:
         if fused_step.suits(block, self.reducer):  # what follows, in three passes over memory
             return fused_step.take(block, self.reducer, not self._leaves_gradients, self._watched)
-        for run in block.runs:
-            run.work.lerp_(run.exp_avg, run.beta(0))  # the gradient becomes this rank's momentum
+        for segment in block.segments:
+            segment.work.lerp_(
+                segment.exp_avg, segment.beta(0)
+            )  # the gradient becomes this rank's momentum
         if not self._channel.compress(block.work):
             return False
-        for run in block.runs:
-            run.mask("work")
-            run.exp_avg.copy_(run.work)
-            run.descend()
+        for segment in block.segments:
+            segment.mask("work")
+            segment.exp_avg.copy_(segment.work)
+            segment.descend()
         return True
 
     def _after_step(self) -> None:

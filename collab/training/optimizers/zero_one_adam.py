@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from collab.training.blocks import Block, is_usable
-from collab.training.optimizer import CompressedOptimizer
+from collab.communication import Communicator
+from collab.torch_private import foreach
+from collab.training.optimizers.base import CompressedOptimizer
+from collab.training.optimizers.blocks import Block, is_usable
 
 
 class ZeroOneAdam(CompressedOptimizer):
@@ -28,7 +30,7 @@ class ZeroOneAdam(CompressedOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        comm: Any,
+        comm: Communicator,
         *,
         var_freeze_step: int,
         var_update_scaler: int = 16,
@@ -70,8 +72,8 @@ class ZeroOneAdam(CompressedOptimizer):
             return
         with torch.no_grad(), self.comm.using(**self._route), self.comm.uninterrupted():
             self._main.read_params()
-            for run in self._main.runs:
-                run.begin(self.steps)
+            for segment in self._main.segments:
+                segment.begin(self.steps)
             self._main.scratch.zero_()
             if not self._meet(self._main, stepping=False):
                 raise FloatingPointError("some rank's parameters are not finite")
@@ -90,6 +92,12 @@ class ZeroOneAdam(CompressedOptimizer):
     def _schedule(self) -> dict[str, int]:
         return self._progress.schedule
 
+    @property
+    def _sends_nothing(self) -> bool:
+        if self.check_local_steps or self.phase != "local":
+            return False
+        return bool((self.steps + 1) % self._schedule["sync_interval"])
+
     def _compressed_step(self, block: Block) -> bool:
         step, schedule = self.steps + 1, self._schedule
         if self.phase == "local":
@@ -106,20 +114,20 @@ class ZeroOneAdam(CompressedOptimizer):
         if not self._channel.average(block.work):
             return False
         stale_steps = self.steps - self._schedule["variance_updates"]
-        for run in block.runs:
-            run.update_moments(stale_steps)
+        for segment in block.segments:
+            segment.update_moments(stale_steps)
         self._apply_floor(stale_steps)
-        for run in block.runs:
-            run.descend()
+        for segment in block.segments:
+            segment.descend()
         return True
 
     def _step_on_compressed_gradient(self, block: Block) -> bool:
         if not self._channel.compress(block.work):
             return False
-        for run in block.runs:
-            run.mask("work")
-            run.exp_avg.lerp_(run.work, 1 - run.beta(0))
-            run.descend()
+        for segment in block.segments:
+            segment.mask("work")
+            segment.exp_avg.lerp_(segment.work, 1 - segment.beta(0))
+            segment.descend()
         return True
 
     def _step_alone(self, block: Block) -> bool:
@@ -128,40 +136,42 @@ class ZeroOneAdam(CompressedOptimizer):
                 block.work.zero_()
         elif not self._channel.all_usable(block.work):
             return False
-        for run in block.runs:
-            run.exp_avg.lerp_(run.work, 1 - run.beta(0))
-            run.descend()
-            summed_rate = run.states[0].get("summed_rate", 0.0) + run.step_size
-            for state in run.states:
+        for segment in block.segments:
+            segment.exp_avg.lerp_(segment.work, 1 - segment.beta(0))
+            segment.descend()
+            summed_rate = segment.states[0].get("summed_rate", 0.0) + segment.step_size
+            for state in segment.states:
                 state["summed_rate"] = summed_rate
         self._schedule["steps_apart"] += 1
         return True
 
     def _step_and_meet(self, block: Block) -> bool:
-        for run in block.runs:
-            run.direction(run.work.lerp_(run.exp_avg, run.beta(0)))
-            run.scratch.mul_(-float(run.group["lr"]))
+        for segment in block.segments:
+            segment.direction(segment.work.lerp_(segment.exp_avg, segment.beta(0)))
+            segment.scratch.mul_(-float(segment.group["lr"]))
         return self._meet(block, stepping=True)
 
     def _meet(self, block: Block, stepping: bool) -> bool:
         """Replace each rank's move since the anchor, and the one in `scratch`, by their mean."""
         if not self.in_sync:
-            for run in block.runs:
-                moved = torch._foreach_sub(run.weights, run.each["anchor"])
-                torch._foreach_add_(run.each["scratch"], moved)
+            for segment in block.segments:
+                moved = foreach.sub(segment.weights, segment.each["anchor"])
+                foreach.add_(segment.each["scratch"], moved)
         # Times the denominator, a move is a sum of momenta, which compress better.
         if not self._channel.compress(block.scratch.mul_(block.denominator)):
             return False
-        for run in block.runs:
-            run.mask("scratch")
-            rate = run.states[0].get("summed_rate", 0.0) + (run.step_size if stepping else 0.0)
+        for segment in block.segments:
+            segment.mask("scratch")
+            rate = segment.states[0].get("summed_rate", 0.0) + (
+                segment.step_size if stepping else 0.0
+            )
             if rate:
-                torch.div(run.scratch, -rate, out=run.exp_avg)
-                run.anchor.addcdiv_(run.scratch, run.denominator)
+                torch.div(segment.scratch, -rate, out=segment.exp_avg)
+                segment.anchor.addcdiv_(segment.scratch, segment.denominator)
             elif stepping:  # nothing moved, so the mean says nothing about the momentum
-                run.exp_avg.copy_(run.work)
-            torch._foreach_copy_(run.weights, run.each["anchor"])
-            for state in run.states:
+                segment.exp_avg.copy_(segment.work)
+            foreach.copy_(segment.weights, segment.each["anchor"])
+            for state in segment.states:
                 state["summed_rate"] = 0.0
         self._schedule["steps_apart"] = 0
         return True
@@ -192,5 +202,5 @@ class ZeroOneAdam(CompressedOptimizer):
 
 def _drop_anchor(block: Block) -> None:
     """Note where the replicas agree. They return to here, so that they agree to the last bit."""
-    for run in block.runs:
-        torch._foreach_copy_(run.each["anchor"], run.weights)
+    for segment in block.segments:
+        foreach.copy_(segment.each["anchor"], segment.weights)

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from collab.communication import Communicator
 from collab.compression.saved import require_saved_by
 
 if TYPE_CHECKING:
-    from collab.training.optimizer import CompressedOptimizer
+    from collab.training.optimizers.base import CompressedOptimizer
 
 VERSION = 1
 _MASK = "exp_avg_mask"
 
 
-def header(kind: str, comm: Any) -> dict[str, Any]:
+def header(kind: str, comm: Communicator) -> dict[str, Any]:
     return {"version": VERSION, "kind": kind, "world_size": int(comm.size), "rank": int(comm.rank)}
 
 
@@ -26,7 +27,12 @@ def check_header(saved: Any, kind: str) -> None:
     require_saved_by(saved, "kind", kind, VERSION)
 
 
-def errors_carry_over(saved: Mapping[str, Any], comm: Any, moment: Hashable) -> bool:
+def errors_carry_over(
+    saved: Mapping[str, Any],
+    comm: Communicator,
+    moment: Hashable,
+    loss: str = "the compression errors are reset to zero",
+) -> bool:
     """Whether every rank has its own checkpoint. If not all start afresh, and this says why.
 
     The ranks must agree: errors kept on some and dropped on others would not add up.
@@ -41,8 +47,8 @@ def errors_carry_over(saved: Mapping[str, Any], comm: Any, moment: Hashable) -> 
         else "not every rank was given the checkpoint that it saved itself"
     )
     warnings.warn(
-        f"{reason}, so the compression errors are reset to zero. Training goes on, but not bit "
-        "for bit: that needs the same rank count and one state_dict() for each rank.",
+        f"{reason}, so {loss}. Training goes on, but not bit for bit: that needs the same rank "
+        "count and one state_dict() for each rank.",
         stacklevel=4,
     )
     return False
@@ -55,7 +61,7 @@ def save(optimizer: "CompressedOptimizer", base: dict[str, Any]) -> dict[str, An
         "progress": asdict(progress),
         "reducer": optimizer.reducer.state_dict() if progress.compressing else None,
     }
-    return base | _plain({"state": base["state"], "param_groups": groups, "collab": own})
+    return base | plain({"state": base["state"], "param_groups": groups, "collab": own})
 
 
 def load(optimizer: "CompressedOptimizer", saved: Mapping[str, Any]) -> None:
@@ -63,7 +69,7 @@ def load(optimizer: "CompressedOptimizer", saved: Mapping[str, Any]) -> None:
     own: Any = saved.get("collab") if isinstance(saved, Mapping) else None
     check_header(own, type(optimizer).__name__)
     progress = type(optimizer._progress)(**deepcopy(own["progress"]))
-    states = _states_by_parameter(optimizer.param_groups, saved)
+    states = states_by_parameter(optimizer.param_groups, saved)
     shapes = [param.shape for param, state in states.items() if not state["exact"]]
     reducer = optimizer._channel.new_reducer(shapes)
     moment = f"checkpoint of step {progress.steps}"
@@ -91,14 +97,18 @@ def load(optimizer: "CompressedOptimizer", saved: Mapping[str, Any]) -> None:
         optimizer._lay_out()
 
 
-def _states_by_parameter(
-    groups: list[dict[str, Any]], saved: Mapping[str, Any]
-) -> dict[torch.Tensor, dict[str, Any]]:
+def require_same_groups(groups: list[dict[str, Any]], saved: Mapping[str, Any]) -> None:
     counts = [[len(group["params"]) for group in each] for each in (saved["param_groups"], groups)]
     if counts[0] != counts[1]:
         raise ValueError(
             f"the checkpoint's groups have {counts[0]} parameters, and this optimizer's {counts[1]}"
         )
+
+
+def states_by_parameter(
+    groups: list[dict[str, Any]], saved: Mapping[str, Any]
+) -> dict[torch.Tensor, dict[str, Any]]:
+    require_same_groups(groups, saved)
     states = {}
     for old, live in zip(saved["param_groups"], groups, strict=True):
         for index, param in zip(old["params"], live["params"], strict=True):
@@ -110,16 +120,16 @@ def _states_by_parameter(
                         f"parameter {index} has shape {tuple(param.shape)}, but its {name} in the "
                         f"checkpoint has shape {tuple(value.shape)}"
                     )
-            states[param] = _plain(state)
+            states[param] = plain(state)
     return states
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A copy without NumPy's numbers, which schedules leave behind and `weights_only` refuses."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(plain, value))
     return value.item() if isinstance(value, np.generic) else deepcopy(value)

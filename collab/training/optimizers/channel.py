@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from collab.communication import Communicator
 from collab.compression import as_reducer
-from collab.training.blocks import is_usable
+from collab.training.optimizers.blocks import is_usable
 
 
 class Channel:
-    def __init__(self, comm: Any, spec: Any) -> None:
+    def __init__(self, comm: Communicator, spec: Any) -> None:
         self.comm, self._spec = comm, spec
         self.reducer = as_reducer(comm, spec)
         self._earlier_seconds = 0.0
@@ -48,8 +49,7 @@ class Channel:
 
     def all_usable(self, flat: Tensor) -> bool:
         """Agree in a one-byte allreduce that every rank's `flat` is finite."""
-        with self.comm.using(transport="auto"):
-            return bool(self.comm.allreduce(is_usable(flat), "min"))
+        return bool(self.comm._control.allreduce(is_usable(flat), "min"))
 
 
 def error_norms(reducer: Any) -> tuple[float, float]:

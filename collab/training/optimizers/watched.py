@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from collab.training.blocks import Block
+from collab.training.optimizers.blocks import Block
 
 
 class WatchedOptimizer(torch.optim.Optimizer):

@@ -1,21 +1,33 @@
 """What the three optimizers share: the warm-up, the flat state and the skipping of bad steps."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from collab.compression.compressor import require_count
-from collab.training import checkpoint, owners, settings, variance
-from collab.training.blocks import Block, Member, Run, gradient_of, is_trainable, is_usable
-from collab.training.channel import Channel
-from collab.training.replicas import make_equal
-from collab.training.watched import WatchedOptimizer
+from collab.arguments import require_count
+from collab.communication import Communicator
+from collab.training import schedules
+from collab.training.alerts import warn
+from collab.training.optimizers import checkpoint, settings, variance
+from collab.training.optimizers.blocks import (
+    Block,
+    Member,
+    Segment,
+    gradient_of,
+    is_trainable,
+    is_usable,
+)
+from collab.training.optimizers.channel import Channel
+from collab.training.optimizers.own_gradients import OwnGradientsOptimizer
+from collab.training.optimizers.watched import WatchedOptimizer
+from collab.training.replicas import marks_agree
 
 _NO_GRADIENT, _GRADIENT, _NON_FINITE = range(3)
 
@@ -31,7 +43,7 @@ class Progress:
     schedule: dict[str, int] = field(default_factory=dict)  # a method's own counters
 
 
-class CompressedOptimizer(WatchedOptimizer):
+class CompressedOptimizer(OwnGradientsOptimizer, WatchedOptimizer):
     """Takes each rank's own gradients, and does all the communication itself.
 
     A step communicates first and changes state afterwards, so one that fails or meets a
@@ -40,13 +52,11 @@ class CompressedOptimizer(WatchedOptimizer):
 
     _saved_buffers: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq", "denominator")
     _unsaved_buffers: ClassVar[tuple[str, ...]] = ("work",)
-    # Otherwise GradScaler would leave out step() on the overflowing rank alone.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
         params: ParamsT,
-        comm: Any,
+        comm: Communicator,
         schedule: dict[str, int],
         defaults: dict[str, Any],
         /,
@@ -126,14 +136,6 @@ class CompressedOptimizer(WatchedOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """All ranks call this, and the new parameters take rank 0's values."""
         super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        try:
-            self._check_group(group)
-            owners.claim(group["params"], self)
-            make_equal(self.comm, group["params"], (*self._agreed, bool(group.get("non_freeze"))))
-        except BaseException:
-            self.param_groups.pop()
-            raise
         self._lay_out()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -144,11 +146,15 @@ class CompressedOptimizer(WatchedOptimizer):
                 loss = closure()
         progress = self._progress
         with torch.no_grad(), self.comm.using(**self._route), self.comm.uninterrupted():
+            schedules_differed = self._align_schedules()
             if self._admit_newcomers() and self._try_step():
                 progress.skipped_in_a_row = 0
             else:
                 progress.skipped += 1
                 progress.skipped_in_a_row += 1
+        self._warn_of_ddp()
+        if schedules_differed:
+            warn(schedules.APART)
         while self._reports:  # only now, since a filter can turn a warning into an exception
             warnings.warn(self._reports.pop(0), variance.FreezeWarning, stacklevel=3)
         if self.max_skips and progress.skipped_in_a_row >= self.max_skips:
@@ -169,21 +175,21 @@ class CompressedOptimizer(WatchedOptimizer):
         with self._only_copying():
             checkpoint.load(self, state_dict)
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError(f"{type(self).__name__} belongs to its rank: copy its state_dict() instead")
-
     def _check_group(self, group: dict[str, Any]) -> None:
         settings.check_group(group)
+
+    def _must_agree(self, group: dict[str, Any]) -> Hashable:
+        return *self._agreed, bool(group.get("non_freeze"))
 
     @property
     def _leaves_gradients(self) -> bool:
         """Whether `_compressed_step` is to find the gradients where they are, and not in `work`."""
         return False
 
-    def _exact_step(self, run: Run) -> None:
-        """The rule of the warm-up. `run.work` holds the mean gradient."""
-        run.update_moments()
-        run.descend()
+    def _exact_step(self, segment: Segment) -> None:
+        """The rule of the warm-up. `segment.work` holds the mean gradient."""
+        segment.update_moments()
+        segment.descend()
 
     def _compressed_step(self, block: Block) -> bool:
         """Step from this rank's gradient in `block.work`, or return False and change nothing."""
@@ -192,6 +198,20 @@ class CompressedOptimizer(WatchedOptimizer):
     def _after_step(self) -> None:
         """Move the schedule on, and call `_start_compressing` when the warm-up is over."""
         raise NotImplementedError
+
+    def _align_schedules(self) -> bool:
+        """A step is taken by all ranks or by none, but that of a scheduler after it is not."""
+        groups = self.param_groups
+        if self._sends_nothing or not any("initial_lr" in group for group in groups):
+            return False
+        empty = partial(self.comm._control.allgather, np.empty(0, np.uint8))
+        alike = marks_agree(self.comm, empty, "the schedule", schedules.checksum(groups))
+        return not alike and schedules.align(self.comm, self, groups)
+
+    @property
+    def _sends_nothing(self) -> bool:
+        """Whether the next step is one that the ranks take without each other."""
+        return False
 
     def _try_step(self) -> bool:
         main, exact = self._main, self._exact
@@ -202,12 +222,12 @@ class CompressedOptimizer(WatchedOptimizer):
             if not self._compressed_step(main):
                 return False
         elif self._channel.average(main.work):
-            for run in main.runs:
-                self._exact_step(run)
+            for segment in main.segments:
+                self._exact_step(segment)
         else:
             return False
-        for run in exact.runs:
-            self._exact_step(run)
+        for segment in exact.segments:
+            self._exact_step(segment)
         main.write_params()
         exact.write_params()
         self._progress.steps += 1
@@ -218,10 +238,10 @@ class CompressedOptimizer(WatchedOptimizer):
         scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         for block in (self._main, self._exact):
             block.read_params()
-            for run in block.runs:
-                run.begin(self.steps + 1)
+            for segment in block.segments:
+                segment.begin(self.steps + 1)
                 if block is self._exact or not self._leaves_gradients:
-                    run.read_gradients()
+                    segment.read_gradients()
             if scale is not None:
                 block.work.div_(scale.to(block.device))
             if overflowed is not None:  # clipping may have hidden the overflow since
@@ -236,8 +256,8 @@ class CompressedOptimizer(WatchedOptimizer):
             del self._state[param]
         if idle:
             self._lay_out()
-            for run in self._main.runs:
-                run.begin(self.steps)
+            for segment in self._main.segments:
+                segment.begin(self.steps)
         self._channel.open(param.shape for param in self._main.params)
         self._progress.compressing = True
         self._apply_floor()
@@ -278,8 +298,7 @@ class CompressedOptimizer(WatchedOptimizer):
             return True
         late = self._progress.compressing
         news = np.array([_news(member.param, late) for member in waiting], np.uint8)
-        with self.comm.using(transport="auto"):
-            self.comm.allreduce(news, "max")
+        self.comm._control.allreduce(news, "max")
         if (news == _NON_FINITE).any():
             return False
         joining = [member for member, new in zip(waiting, news, strict=True) if new]

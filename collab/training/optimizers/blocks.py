@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.compression._kernels.onebit.stage import aligned_zeros
 from collab.compression.momentum import Momentum
-from collab.compression.onebit.stage import aligned_zeros
-from collab.training.settings import masks_of
+from collab.torch_private import foreach
+from collab.training.optimizers.settings import masks_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Buffers:
     anchor: Tensor
 
 
-class Run(Buffers):
+class Segment(Buffers):
     """Neighbours in a block that share a parameter group and have taken equally many steps."""
 
     def __init__(self, members: list[Member], buffers: dict[str, Tensor]) -> None:
@@ -86,7 +87,7 @@ class Run(Buffers):
                 targets.append(view)
                 gradients.append(gradient)
         if gradients:
-            torch._foreach_copy_(targets, gradients)
+            foreach.copy_(targets, gradients)
 
     def update_moments(self, stale_steps: int = 0) -> None:
         """Adam's two moving averages, from the mean gradient in `work`."""
@@ -105,7 +106,7 @@ class Run(Buffers):
         """Put Adam's update for a learning rate of 1 into `scratch`, and give its views."""
         torch.div(momentum, self.denominator, out=self.scratch).div_(self.correction(0, self.age))
         if decay := self.group["weight_decay"]:
-            torch._foreach_add_(self.each["scratch"], self.weights, alpha=decay)
+            foreach.add_(self.each["scratch"], self.weights, alpha=decay)
         return self.each["scratch"]
 
     def descend(self, but: Set[int] = frozenset()) -> None:
@@ -113,11 +114,11 @@ class Run(Buffers):
         if not (weights := self.unfrozen(self.weights, but)):
             return
         if self.group["weight_decay"]:
-            torch._foreach_mul_(weights, self.shrink)
+            foreach.mul_(weights, self.shrink)
         momenta, roots = (
             self.unfrozen(self.each[name], but) for name in ("exp_avg", "denominator")
         )
-        torch._foreach_addcdiv_(weights, momenta, roots, value=-self.step_size)
+        foreach.addcdiv_(weights, momenta, roots, value=-self.step_size)
 
     def unfrozen(self, items: list[Tensor], but: Set[int] = frozenset()) -> list[Tensor]:
         if not (left_out := but | self.frozen):
@@ -159,12 +160,14 @@ class Block(Buffers):
                 member.state.pop("master", None)
         self._narrow = [(m.param, m.state["master"]) for m in members if "master" in m.state]
 
-        self.runs: list[Run] = []
+        self.segments: list[Segment] = []
         start = 0
         for _, alike in groupby(members, lambda member: (id(member.group), member.state["joined"])):
-            run = list(alike)
-            stop = start + sum(member.param.numel() for member in run)
-            self.runs.append(Run(run, {name: flat[start:stop] for name, flat in buffers.items()}))
+            segment = list(alike)
+            stop = start + sum(member.param.numel() for member in segment)
+            self.segments.append(
+                Segment(segment, {name: flat[start:stop] for name, flat in buffers.items()})
+            )
             start = stop
 
     def read_params(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from collab.communication import Communicator
 from collab.communication.arrays import Operand
 from collab.compression.compressor import require_communicator
 
@@ -12,7 +13,9 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 @torch.no_grad()
-def sparse_allreduce(indices: Any, values: Any, comm: Any, op: str = "sum") -> tuple[Any, Any]:
+def sparse_allreduce(
+    indices: Any, values: Any, comm: Communicator, op: str = "sum"
+) -> tuple[Any, Any]:
     """All ranks' rows as `(indices, values)`, in ascending order and with equal rows added up.
 
     `values[i]` belongs to row `indices[i]`. A rank may name any number of rows, or none, and one
@@ -59,7 +62,7 @@ def _add_equal_rows(rows: Tensor, amounts: Tensor) -> tuple[Tensor, Tensor]:
     distinct, places = torch.unique(rows, return_inverse=True)
     sums = amounts.new_zeros(len(distinct), *amounts.shape[1:])
     # On each device, the one of the two that adds in a fixed order.
-    if amounts.is_cuda:
+    if not amounts.is_cpu:
         return distinct, sums.index_put_((places,), amounts, accumulate=True)
     return distinct, sums.index_add_(0, places, amounts)
 
@@ -68,13 +71,11 @@ def _tensor(operand: Operand) -> Tensor:
     if operand.kind == "torch":
         return operand.original.detach()
     # A copy, since torch takes neither read-only arrays nor negative strides.
-    tensor = torch.from_dlpack(operand.array.copy())
+    tensor = operand.device.as_tensor(operand.array.copy())
     return tensor.view(torch.bfloat16) if operand.dtype == "bfloat16" else tensor
 
 
 def _like(given: Operand, tensor: Tensor) -> Any:
     if given.kind == "torch":
         return tensor.to(given.original.device)
-    if given.on_device:
-        return given.wrap(Operand(tensor.cuda()).array)
-    return given.wrap(Operand(tensor.cpu()).array)
+    return given.wrap(Operand(tensor.to(given.device.name)).array)
