@@ -1,22 +1,24 @@
-"""Checks of the arguments that the training experiments share."""
+"""Checks of the arguments that the sweeps share."""
 
-import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-
-def require_name(kind: str, name: str, names: Collection[str]) -> None:
-    if name not in names:
-        close = difflib.get_close_matches(name.lower(), names, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise ValueError(f"there is no {kind} {name!r}; there are {', '.join(names)}.{hint}")
+from collab.costs.units import as_seconds
 
 
 def require_rate(rate: Any) -> None:
     if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
         raise ValueError(f"a learning rate must be a number above zero, not {rate!r}")
+
+
+def duration(name: str, value: Any) -> float:
+    """Seconds, from a number or from text such as "150 ms"."""
+    seconds = as_seconds(value)
+    if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
+        raise ValueError(f"{name} must be a number of seconds above zero, not {value!r}")
+    return float(seconds)
 
 
 def distinct(name: str, values: Any, example: str) -> list[Any]:

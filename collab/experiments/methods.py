@@ -1,31 +1,81 @@
-"""From what a user gives as a method to a reducer and an optimizer. Only building needs torch."""
+"""The methods that the training sweeps accept: those of `collab.compression`, and optimizers."""
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from collab.arguments import require_name
 from collab.cluster.shipping import Ref
-from collab.compression import METHODS, Reducer, as_reducer
-from collab.compression.compressor import is_compressor, require_compressor
-from collab.experiments.arguments import distinct, require_name
-from collab.experiments.workloads import Workload
+from collab.compression import METHODS
+from collab.compression.compressor import require_compressor
+from collab.compression.registry import kind_of
+from collab.experiments.arguments import distinct
 
-#: The methods that bring their own optimizer, and whose learning rate they take.
+
+class NamedOptimizer(NamedTuple):
+    """Either torch's Adam after a `reducer`, or the class `optimizer` of `collab.training`."""
+
+    rate: str = ""  # which of the workload's learning rates it takes
+    reducer: str | None = None
+    optimizer: str | None = None
+    warmup_options: tuple[str, ...] = ()  # the class's options that are set to the warm-up's length
+    options: Mapping[str, Any] = {}
+    periodic: bool = False  # it communicates only now and then
+    warms_up: bool = True  # it averages exactly during a sweep's warm-up
+
+
+def _local_steps(**options: Any) -> NamedOptimizer:
+    """DiLoCo around the workload's own optimizer."""
+    return NamedOptimizer(optimizer="DiLoCo", options=options, periodic=True, warms_up=False)
+
+
 OPTIMIZERS = {
-    "adam": "adam",
-    "naive-adam": "adam",
-    "1bit-adam": "adam",
-    "01-adam": "adam",
-    "lamb": "lamb",
-    "1bit-lamb": "lamb",
+    "adam": NamedOptimizer("adam", reducer="fp32"),
+    "naive-adam": NamedOptimizer("adam", reducer="1bit"),
+    "1bit-adam": NamedOptimizer("adam", optimizer="OneBitAdam", warmup_options=("freeze_step",)),
+    # Exact for as long as the others; after that, twice the local steps every `warmup` steps.
+    "01-adam": NamedOptimizer(
+        "adam",
+        optimizer="ZeroOneAdam",
+        warmup_options=("var_update_scaler", "var_freeze_step", "local_step_scaler"),
+        periodic=True,
+    ),
+    "lamb": NamedOptimizer("lamb", optimizer="OneBitLamb", options={"freeze_step": 2**62}),  # never
+    "1bit-lamb": NamedOptimizer("lamb", optimizer="OneBitLamb", warmup_options=("freeze_step",)),
+    "local-sgd": _local_steps(outer_lr=1, outer_momentum=0),
+    "diloco": _local_steps(),
+    "diloco-int8": _local_steps(reducer="int8"),
+    "diloco-1bit": _local_steps(reducer="1bit"),
+    "streaming-diloco": _local_steps(fragments=4),
+    "demo": NamedOptimizer("demo", optimizer="DeMo", warms_up=False),
 }
-#: Those that cannot start without some uncompressed steps.
-NEED_WARMUP = ("naive-adam", "1bit-adam", "01-adam", "1bit-lamb")
-_SHAPES = (
+LOCAL_STEPS = 20  # between two meetings of the methods that take them
+FORMS = (
     "A method is a name, a compressor, a reducer factory `lambda comm: ...` or an optimizer "
     "factory `lambda params, comm: ...`."
 )
+
+
+def named_optimizer(spec: Any) -> NamedOptimizer | None:
+    return OPTIMIZERS.get(spec) if isinstance(spec, str) else None
+
+
+def is_optimizer_factory(spec: Any) -> bool:
+    return kind_of(spec) == "function"
+
+
+def brings_optimizer(spec: Any) -> bool:
+    return bool(named_optimizer(spec)) or is_optimizer_factory(spec)
+
+
+def skips_warmup(spec: Any) -> bool:
+    named = named_optimizer(spec)
+    return not named.warms_up if named else is_optimizer_factory(spec)
+
+
+def takes_local_steps(spec: Any) -> bool:
+    named = named_optimizer(spec)
+    return named is not None and named.optimizer == "DiLoCo"
 
 
 def labelled(methods: Any) -> dict[str, Any]:
@@ -44,120 +94,25 @@ def labelled(methods: Any) -> dict[str, Any]:
         if not (isinstance(label, str) and label):
             raise TypeError(f"a method's label must be text, not {label!r}")
         if not isinstance(methods[label], Ref):
-            makes_optimizer(label, methods[label])
+            require_method(label, methods[label])
     return dict(methods)
 
 
-def makes_optimizer(label: str, spec: Any) -> bool:
-    """Whether `spec` is an optimizer factory: it needs two arguments, and a reducer's needs one."""
-    if isinstance(spec, str):
+def require_method(label: str, spec: Any) -> None:
+    kind = kind_of(spec)
+    if kind == "name":
         require_name("method", spec, [*METHODS, *OPTIMIZERS])
-        return False
-    if is_compressor(spec) or hasattr(spec, "encode") or hasattr(spec, "decode"):
+    elif hasattr(spec, "encode") or hasattr(spec, "decode"):
         require_compressor(spec)
-        return False
-    if not isinstance(spec, type) and (isinstance(spec, Reducer) or hasattr(spec, "param_groups")):
-        raise TypeError(f"method {label!r} has state, and every run needs a new one. {_SHAPES}")
-    if not callable(spec):
-        raise TypeError(f"method {label!r} is {spec!r:.60}. {_SHAPES}")
-    needed = [
-        parameter
-        for parameter in inspect.signature(spec).parameters.values()
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
-    names = [parameter.name for parameter in needed]
-    if (
-        len(needed) not in (1, 2)
-        or any(parameter.kind is parameter.KEYWORD_ONLY for parameter in needed)
-        or names[-1] in ("params", "parameters")
-        or "comm" in names[:-1]
-    ):
-        raise TypeError(f"method {label!r} needs the arguments ({', '.join(names)}). {_SHAPES}")
-    return len(needed) == 2
-
-
-@dataclass
-class Method:
-    """With no `reducer`, the optimizer takes local gradients and communicates by itself."""
-
-    optimizer: Any
-    reducer: Any = None
-
-    @property
-    def communicator(self) -> Any:
-        """Whichever of the two holds the errors and the codec's clock."""
-        return self.optimizer if self.reducer is None else self.reducer
-
-
-def build(
-    comm: Any,
-    label: str,
-    spec: Any,
-    workload: Workload,
-    params: list[Any],
-    *,
-    lr: float | None,
-    warmup: int,
-    seed: int,
-) -> Method:
-    def reducer(spec: Any) -> Any:
-        return as_reducer(comm, spec, shapes=[param.shape for param in params], seed=seed)
-
-    if makes_optimizer(label, spec):
-        optimizer = _checked(f"method {label!r}", spec(params, comm))
-        is_stock = type(optimizer).__module__.startswith("torch.optim")
-        method = Method(optimizer, reducer("fp32") if is_stock else None)
-    elif spec in ("adam", "naive-adam"):
-        averaging = reducer("fp32" if spec == "adam" else "1bit")
-        method = Method(_local("adam", workload, params), averaging)
-    elif isinstance(spec, str) and spec in OPTIMIZERS:
-        method = Method(_communicating(spec, params, comm, workload.rate(OPTIMIZERS[spec]), warmup))
+    elif kind == "reducer" or (hasattr(spec, "param_groups") and not isinstance(spec, type)):
+        raise TypeError(f"method {label!r} has state, and every run needs a new one. {FORMS}")
+    elif not callable(spec):
+        raise TypeError(f"method {label!r} is {spec!r:.60}. {FORMS}")
     else:
-        method = Method(_local(workload.optimizer, workload, params), reducer(spec))
-    if lr is not None:
-        for group in method.optimizer.param_groups:
-            group["lr"] = lr
-    return method
-
-
-def _local(optimizer: Any, workload: Workload, params: list[Any]) -> Any:
-    import torch
-
-    if optimizer == "sgd":
-        return _SGD(params, workload.rate("sgd"))
-    if optimizer == "adam":
-        return torch.optim.Adam(params, workload.rate("adam"))
-    return _checked("the workload's optimizer", optimizer(params))
-
-
-def _communicating(name: str, params: list[Any], comm: Any, lr: float, warmup: int) -> Any:
-    from collab.training import OneBitAdam, OneBitLamb, ZeroOneAdam
-
-    if name == "1bit-adam":
-        return OneBitAdam(params, comm, lr=lr, freeze_step=warmup)
-    if name == "01-adam":
-        # Exact for as long as the others; after that, twice the local steps every `warmup` steps.
-        schedule = ("var_update_scaler", "var_freeze_step", "local_step_scaler")
-        options: dict[str, Any] = dict.fromkeys(schedule, warmup)
-        return ZeroOneAdam(params, comm, lr=lr, **options)
-    never = 2**62
-    return OneBitLamb(params, comm, lr=lr, freeze_step=never if name == "lamb" else warmup)
-
-
-def _checked(who: str, optimizer: Any) -> Any:
-    if not all(hasattr(optimizer, name) for name in ("step", "param_groups")):
-        raise TypeError(f"{who} returned {optimizer!r:.60}, which is not an optimizer. {_SHAPES}")
-    return optimizer
-
-
-class _SGD:
-    """Making any torch.optim optimizer imports torch's compiler, which takes seconds a rank."""
-
-    def __init__(self, params: list[Any], lr: float) -> None:
-        self.param_groups: list[dict[str, Any]] = [{"params": params, "lr": lr}]
-
-    def step(self) -> None:
-        (group,) = self.param_groups
-        for param in group["params"]:
-            param.detach().add_(param.grad, alpha=-group["lr"])
+        names = [
+            name
+            for name, parameter in inspect.signature(spec).parameters.items()
+            if parameter.default is parameter.empty and not str(parameter).startswith("*")
+        ]
+        if not (kind and names) or names[-1] in ("params", "parameters") or "comm" in names[:-1]:
+            raise TypeError(f"method {label!r} needs the arguments ({', '.join(names)}). {FORMS}")

@@ -4,47 +4,42 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from math import nan
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from collab.costs import algorithm_bandwidth, bus_bandwidth, format_bytes
+from collab.arguments import as_list, require_count
+from collab.costs import algorithm_bandwidth, bus_bandwidth
+from collab.costs.collectives import COLLECTIVES
+from collab.costs.network import Network, preset
 from collab.costs.units import parse_bytes
-from collab.results import provenance
-from collab.results.curves import Curve, Wording, split
+from collab.results.curves import Curve, bandwidth_curves
 from collab.results.fitting import fit_curve
+from collab.results.provenance import TOOLS
 from collab.results.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_RANKS = 100_000
-WORDING: Wording = {
-    "method": str,
-    "collective": str,
-    "world_size": lambda n: provenance.count(int(n), "rank"),
-    "bytes": format_bytes,
-    "transport": str,
-    "link": lambda link: link and f"emulated {link}",
-    "dtype": str,
-    "run": lambda run: f"run {run:g}" if run > 1 else "",
-    "model": lambda model: "model" if model else "",
-}
+# The methods that are a library's own call, whose algorithm the library chooses.
+LIBRARY_METHODS = ("fp32", "library", *TOOLS)
+_FIRST_COLUMNS = (
+    *("method", "collective", "world_size", "transport", "link", "bytes", "seconds"),
+    *("algbw_gb_s", "busbw_gb_s", "wire_bytes", "codec_seconds"),
+)
 
 
 def with_bandwidths(table: pd.DataFrame) -> pd.DataFrame:
     """`table` with both bandwidths worked out from its sizes, times and rank counts."""
     calls = table[["collective", "bytes", "seconds", "world_size"]].to_numpy(object).tolist()
-    return table.assign(
+    table = table.assign(
         algbw_gb_s=[algorithm_bandwidth(size, seconds) for _, size, seconds, _ in calls],
         busbw_gb_s=[bus_bandwidth(*call) for call in calls],
     )
-
-
-def _as_list(values: Any) -> list[Any]:
-    return list(values) if pd.api.types.is_list_like(values) else [values]
+    return table.reindex(columns=list(dict.fromkeys([*_FIRST_COLUMNS, *table.columns])))
 
 
 class BandwidthResult(Result):
@@ -80,17 +75,18 @@ class BandwidthResult(Result):
         """
         from collab.results.plots.bandwidth import draw
 
-        return draw(self, ax, x=x, y=y, model=model, footnote=footnote)
+        return draw(self.complete_table(), self.meta, ax, x=x, y=y, model=model, footnote=footnote)
 
-    def _finding(self, **options: Any) -> str:
+    def _finding(
+        self, x: str | None = None, y: str | None = None, model: bool = False, **_: Any
+    ) -> str:
         from collab.results.plots.bandwidth import finding
 
-        return finding(self, options.get("x"), options.get("y"), options.get("model", False))
+        return finding(self.complete_table(), self.meta, x, y, model)
 
     def curves(self, along: str = "bytes") -> list[Curve]:
         """The table's rows in groups within which only `along` varies."""
-        wording = {name: words for name, words in WORDING.items() if name != along}
-        return split(self.complete_table(), self.meta, wording)
+        return bandwidth_curves(self.complete_table(), self.meta, along)
 
     def fit(self) -> pd.DataFrame:
         """The link's latency and bandwidth that explain each curve best, and by which formula.
@@ -114,41 +110,67 @@ class BandwidthResult(Result):
 
     def predict(
         self,
-        world_size: int | Iterable[int],
+        world_size: int | Iterable[int] | None = None,
         sizes: int | str | Iterable[int | str] | None = None,
+        *,
+        machine: Network | str | None = None,
     ) -> BandwidthResult:
-        """What each fitted curve would be on other rank counts, up to 100,000, as a model.
+        """What each curve would be on other rank counts, up to 100,000, as a model.
 
-        `sizes` defaults to the measured ones for one rank count, and to the largest for several.
+        Each goes by its own fitted link and formula, or else by `machine`, which knows NCCL's
+        algorithms. `sizes` defaults to the measured ones for one rank count, and to the largest
+        for several. With `machine`, `world_size` defaults to the measured one.
         """
-        counts = _as_list(world_size)
-        if not counts or not all(
-            isinstance(n, Integral) and 2 <= int(n) <= MOST_RANKS for n in counts
-        ):
-            raise ValueError(
-                f"world_size must be whole numbers from 2 to {MOST_RANKS:,}, not {world_size!r}"
-            )
+        if machine is not None and not isinstance(machine, Network):
+            machine = preset(str(machine))
         rows, left_out = [], []
         for curve in self.curves():
-            fit = fit_curve(curve)
-            if obstacle := fit.obstacle_to_prediction():
+            as_measured = machine is not None and world_size is None
+            asked = [curve.key["world_size"]] if as_measured else as_list(world_size)
+            counts = [require_count("world_size", n, 2, MOST_RANKS) for n in asked or [world_size]]
+            model = fit_curve(curve) if machine is None else _OnMachine(curve, machine)
+            if obstacle := model.obstacle_to_prediction():
                 left_out.append(f"{curve.label} ({obstacle})")
                 continue
             measured = sorted(set(curve.rows["bytes"]) - {0})
             default = measured if len(counts) == 1 else measured[-1:]
             rows += [
                 curve.key
-                | {"world_size": int(n), "bytes": size, "model": True}
+                | {"world_size": n, "bytes": size, "model": True}
                 | {"compressed": bool(curve.rows["compressed"].any())}
-                | fit.predict(size, int(n))
+                | model.predict(size, n)
                 for n in counts
-                for size in map(parse_bytes, default if sizes is None else _as_list(sizes))
+                for size in map(parse_bytes, default if sizes is None else as_list(sizes))
             ]
         if not rows:
             raise ValueError(f"nothing to predict from: {'; '.join(left_out) or 'no sizes given'}")
         if left_out:
             warnings.warn(f"left out of the prediction: {'; '.join(left_out)}", stacklevel=2)
-        meta = {**self.meta, "model": True}
-        if "sources" in meta:
+        table, meta = pd.DataFrame(rows), {**self.meta, "model": True}
+        if machine is not None:  # where the curves were measured no longer matters
+            table = table.drop(columns=["source", "run"], errors="ignore").drop_duplicates()
+            notes = [f"Predicted for {machine.hardware}", machine.accuracy]
+            meta = {"kind": "bandwidth", "model": True, "label": machine.name, "notes": notes}
+        elif "sources" in meta:
             meta["sources"] = {name: {**m, "model": True} for name, m in meta["sources"].items()}
-        return BandwidthResult(with_bandwidths(pd.DataFrame(rows)), meta)
+        return BandwidthResult(with_bandwidths(table), meta)
+
+
+@dataclass(frozen=True)
+class _OnMachine:
+    """A curve's calls as a machine prices them. It stands where a `Fit` would."""
+
+    curve: Curve
+    machine: Network
+
+    def _seconds(self, size: int, world_size: int) -> list[float]:
+        method, collective = self.curve.key["method"], self.curve.key["collective"]
+        ways = self.machine.candidates(collective, size, world_size)
+        return [t for way, t in ways.items() if method in (*LIBRARY_METHODS, way.split()[0])]
+
+    def obstacle_to_prediction(self) -> str:
+        known = self.curve.key["collective"] in COLLECTIVES and self._seconds(1, 2)
+        return "" if known else "a machine prices only the library's own calls and algorithms"
+
+    def predict(self, size: int, world_size: int) -> dict[str, Any]:
+        return {"seconds": min(self._seconds(size, world_size)), "transport": "", "link": ""}

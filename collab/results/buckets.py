@@ -54,7 +54,7 @@ class BucketResult(Result):
         """Draw the time of backward() against the bucket size, with and without overlap."""
         from collab.results.plots.buckets import draw
 
-        return draw(self, ax, footnote=footnote)
+        return draw(self.summary(), self.meta, ax, footnote=footnote)
 
     def _finding(self, **options: Any) -> str:
         slowest = self.summary().groupby("curve")["seconds"].max()

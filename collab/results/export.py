@@ -1,25 +1,33 @@
 """A result as a file for course material. The same result always gives the same bytes."""
 
+from __future__ import annotations
+
+import inspect
 import io
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.sax.saxutils import escape
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
 
-from collab.results import spreadsheet
+from collab.arguments import as_list, require_choice, require_name
+from collab.results import printing, provenance, spreadsheet
 from collab.results.plots import words as wording
 from collab.results.plots.dark import darken
-from collab.results.plots.frame import check_choice
+from collab.results.plots.frame import headline, label_axes, leave_to_caption
 from collab.results.plots.styles import STYLES, Style, exporting
-from collab.results.result import Result
 
-SUFFIXES = (".svg", ".pdf", ".png", ".csv")
+if TYPE_CHECKING:
+    from collab.results.result import Result
+
+SUFFIXES = (".svg", ".pdf", ".png", ".csv", ".tex", ".md")
 # Unsalted, an SVG's ids are random. Publishers refuse the Type 3 fonts that are PDF's default.
 _RC: dict[str, Any] = {"svg.hashsalt": "collab", "pdf.fonttype": 42}
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -34,13 +42,28 @@ def plotter(result: Result, view: str | None) -> Any:
     return getattr(result, f"plot_{view}" if view else "plot")
 
 
+def _resized(style: Style, size: Any) -> Style:
+    if size is None:
+        return style
+    sides = as_list(size)
+    if len(sides) != 2 or not all(isinstance(x, Real) and 1 <= float(x) <= 50 for x in sides):
+        raise ValueError(f"size must be a width and a height from 1 to 50 inches, not {size!r}")
+    width, height = map(float, sides)
+    # For one column of two.
+    type_size = 9 if style.printed and width < 4.5 else style.type_size
+    return replace(style, page=lambda *_: (width, height), type_size=type_size)
+
+
 @contextmanager
 def _drawn(
-    result: Result, style: Style, view: str | None, options: Mapping[str, Any]
+    result: Result, style: Style, view: str | None, options: Mapping[str, Any], title: str | None
 ) -> Iterator[tuple[Figure, wording.Words]]:
-    """The plot, untouched by the user's rcParams, and gone before a notebook could show it."""
+    """Draw the plot without the user's rcParams, and close it before a notebook can show it."""
     if "ax" in options:
         raise TypeError("an export draws its own figure; for yours, use ax.figure.savefig(path)")
+    options = dict(options)
+    labels = options.pop("xlabel", None), options.pop("ylabel", None)
+    style = _resized(style, options.pop("size", None))
     draw, open_before = plotter(result, view), set(plt.get_fignums())
     current = plt.gcf() if open_before else None
     if current is None:
@@ -51,8 +74,14 @@ def _drawn(
     try:
         with plt.ioff(), plt.style.context(["default", _RC | style.rc]):
             ax = draw(**options)
+            label_axes(ax, *labels)
+            if title:
+                headline(ax, str(title))
             finding = result._finding(**options, **({"view": view} if view else {}))
-            yield ax.figure, wording.read(ax.figure, ax, finding)
+            found = wording.read(ax.figure, ax, finding)
+            if style.printed or (title is not None and not title):
+                leave_to_caption(ax, small_print=style.printed and not options.get("footnote"))
+            yield ax.figure, found
     finally:
         exporting.reset(token)
         for number in set(plt.get_fignums()) - open_before:
@@ -61,11 +90,48 @@ def _drawn(
             plt.figure(current)
 
 
-def words(result: Result, view: str | None, options: Mapping[str, Any]) -> wording.Words:
-    """The caption has the small print even where the plot goes without."""
+def words(
+    result: Result, view: str | None, options: Mapping[str, Any], title: str | None
+) -> wording.Words:
+    """The plot's title, caption and alt text. The caption always includes the footnote."""
     options = {name: value for name, value in options.items() if name != "footnote"}
-    with _drawn(result, STYLES["notebook"], view, options) as (_, found):
+    with _drawn(result, STYLES["notebook"], view, options, title) as (_, found):
         return found
+
+
+def printed(
+    result: Result,
+    suffix: str,
+    title: str | None,
+    *,
+    columns: Any = None,
+    footnote: bool = True,
+    **options: Any,
+) -> str:
+    """See `Result.to_latex`."""
+    cells, headings, notes = result._printed_table(**options)
+    if cells.empty:
+        raise ValueError("this result has no rows")
+    if columns is not None:
+        for name in as_list(columns):
+            require_name("column", name, list(cells.columns))
+        own = {name: headings.get(name, name) for name in as_list(columns)}
+        headings = dict(columns) if isinstance(columns, Mapping) else own
+    cells = cells[list(headings)].set_axis(list(headings.values()), axis="columns")
+    links = dict.fromkeys(result.table.get("link", ()))
+    if emulated := [link for link in links if isinstance(link, str) and link]:
+        notes.append(f"The link is emulated: {provenance.listed(emulated)}.")
+    caption = [wording.sentences(str(title))] if title else []
+    caption += dict.fromkeys([*notes, *provenance.describe(result.meta)]) if footnote else []
+    return (printing.latex if suffix == ".tex" else printing.markdown)(cells, caption)
+
+
+def _for_table(result: Result, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that only a plot has, so that the same options serve a figure and its table."""
+    of_plot = {*inspect.signature(result.plot).parameters, "xlabel", "ylabel", "size"}
+    of_summary = inspect.signature(getattr(result, "summary", lambda: None)).parameters
+    unwanted = of_plot - {*of_summary, "footnote"}
+    return {name: value for name, value in options.items() if name not in unwanted}
 
 
 def _fix_layout(figure: Figure) -> None:
@@ -80,7 +146,7 @@ def _fix_layout(figure: Figure) -> None:
 
 
 def _accessible(svg: bytes, found: wording.Words) -> bytes:
-    """Screen readers read the `title` and `desc` of an image, and not its metadata."""
+    """Put the alt text in the SVG's `desc`, since screen readers ignore its metadata."""
     text = svg.decode().replace("<svg ", '<svg role="img" ', 1)
     text = text.replace("<metadata>", f"<desc>{escape(found.alt_text)}</desc>\n <metadata>", 1)
     return _NOT_IN_XML.sub("", text).encode()
@@ -92,21 +158,28 @@ def check_target(path: Path, style: str) -> str:
     if suffix not in SUFFIXES:
         hint = "; save() writes the JSON that collab.load reads" * (suffix == ".json")
         raise ValueError(f"{path} must end in one of {', '.join(SUFFIXES)}{hint}")
-    check_choice("style", style, STYLES)
+    require_choice("style", style, STYLES)
     return suffix
 
 
 def content(
-    result: Result, path: Path, style: str, view: str | None, options: Mapping[str, Any]
+    result: Result,
+    path: Path,
+    style: str,
+    view: str | None,
+    options: Mapping[str, Any],
+    title: str | None = None,
 ) -> bytes:
     """See `Result.export`."""
     suffix = check_target(path, style)
     if suffix == ".csv":
         return spreadsheet.to_csv(result.table)
+    if suffix in (".tex", ".md"):
+        return printed(result, suffix, title, **_for_table(result, options)).encode()
 
     look, picture = STYLES[style], io.BytesIO()
-    full = None if options.get("footnote", True) else words(result, view, options)
-    with _drawn(result, look, view, options) as (figure, found):
+    full = None if options.get("footnote", True) else words(result, view, options, title)
+    with _drawn(result, look, view, options, title) as (figure, found):
         found = full or found
         _fix_layout(figure)
         if look.dark:

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from collab.costs import cost
-from collab.costs.formulas import FORMULAS, Cost
+from collab.costs.collectives import FORMULAS
+from collab.costs.formulas import Cost
 from collab.results.curves import Curve
 
 Formula = Callable[[float, int], Cost]
@@ -67,7 +68,7 @@ def robust_fit(rounds: np.ndarray, volume: np.ndarray, seconds: np.ndarray) -> t
 
 
 def _choose_formula(curve: Curve, points: pd.DataFrame) -> tuple[str, Formula | None]:
-    """Its name, and the formula itself unless rounds and bytes come from the table."""
+    """A curve's cost formula, with its name. None means the rounds and bytes that were counted."""
     collective, n = curve.key["collective"], int(curve.key["world_size"])
     method = str(curve.key["method"]).removesuffix(f"_{collective}").replace("_", "-")
     if method in FORMULAS[collective]:
@@ -75,7 +76,7 @@ def _choose_formula(curve: Curve, points: pd.DataFrame) -> tuple[str, Formula | 
     counted = bool((points["wire_bytes"] > 0).all())
     if method in ONE_BIT_METHODS and counted:
         # An all-to-all and an allgather of the signs, with one scale in each rank's chunk.
-        chunks = points["wire_bytes"].iloc[-1] * n / (2 * (n - 1))
+        chunks = points["wire_bytes"].iloc[-1] / cost("allreduce", "ring", 1, n).bytes
         ratio = max(chunks - SCALE_BYTES * n, 0) / max(points.index[-1], 1)
         return "two-stage plus codec", lambda size, ranks: cost(
             "allreduce", "ring", size * ratio + SCALE_BYTES * ranks, ranks

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from collab.costs import format_bytes
+from collab.costs import cost, format_bytes
 from collab.results import provenance
 from collab.results.result import Result
 
@@ -38,18 +38,19 @@ class MemoryResult(Result):
             return np.where(stage >= sharded_from, 1 / n, 1)
 
         held = 2 * gradients * share(1) + gradients * share(2) + weights * share(3)
-        # An allreduce is a reduce-scatter and an allgather, and stage 1 gathers once more.
+        # An allreduce is a reduce-scatter and an allgather of equal bytes. Stage 1 gathers again.
         moved = np.choose(
             stage.astype(int),
             [2 * gradients, 3 * gradients, 2 * gradients, gradients + 2 * weights],
         )
-        return table.assign(held_formula=held, sent_formula=moved * (n - 1) / n)
+        sent = [cost("allgather", "ring", *call).bytes for call in zip(moved, n, strict=True)]
+        return table.assign(held_formula=held, sent_formula=sent)
 
     def plot(self, ax: Axes | None = None, *, footnote: bool = True) -> Axes:  # type: ignore[override]
         """Draw the memory of each stage as bars, the bytes sent beneath, and both formulas."""
         from collab.results.plots.memory import draw
 
-        return draw(self, ax, footnote=footnote)
+        return draw(self.against_formulas(), self.meta, ax, footnote=footnote)
 
     def _finding(self, **options: Any) -> str:
         table = self.against_formulas()

@@ -1,13 +1,15 @@
 """What was measured on what, in words, from a result's `meta`."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 Meta = Mapping[str, Any]
+# A table that is read from another tool's log has that tool's name as its method.
+TOOLS = NCCL_TESTS, OSU, DEEPSPEED = "nccl-tests", "OSU", "DeepSpeed"
 
 
 def count(number: Any, noun: str) -> str:
-    """ "1 rank", "1,024 ranks"."""
+    """A number with its noun, such as "1 rank" or "1,024 ranks"."""
     digits = f"{number:,}" if isinstance(number, int) else str(number)
     return f"{digits} {noun}{'' if number == 1 else 's'}"
 
@@ -38,6 +40,14 @@ def unused_name(name: str, taken: Container[str]) -> str:
 def sources(meta: Meta) -> dict[str, Meta]:
     """The `meta` of each part of a result, by the name in its `source` column."""
     return dict(meta.get("sources") or {default_name(meta): meta})
+
+
+def on_links(links: Iterable[str]) -> str:
+    """What a title says of the emulated links, such as ", on an emulated link of 1 Gbit/s"."""
+    names = list(dict.fromkeys(links))
+    if not any(names):
+        return ""
+    return f", on an emulated link of {names[0]}" if len(names) == 1 else ", emulated links"
 
 
 def shared_setting(meta: Meta, name: str) -> Any:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
 
+from collab.arguments import as_list
 from collab.files import write_atomically
-from collab.results import provenance, storage
+from collab.results import printing, provenance, storage
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +23,12 @@ KINDS = {
     "bandwidth": "collab.results.bandwidth:BandwidthResult",
     "buckets": "collab.results.buckets:BucketResult",
     "convergence": "collab.results.convergence:ConvergenceResult",
+    "dry_run": "collab.results.dry_run:DryRunResult",
+    "expert_load": "collab.results.expert_load:ExpertLoadResult",
+    "layouts": "collab.results.layouts:LayoutsResult",
     "memory": "collab.results.memory:MemoryResult",
+    "pipeline": "collab.results.pipeline:PipelineResult",
+    "prediction": "collab.results.prediction:PredictionResult",
     "roofline": "collab.results.roofline:RooflineResult",
     "step_model": "collab.results.step_model.result:StepModelResult",
     "step_time": "collab.results.step_time:StepTimeResult",
@@ -57,7 +63,7 @@ class Result:
         )
 
     def save(self, path: str | PathLike[str]) -> Path:
-        """Write a JSON file for `collab.load`. An older file survives if this fails."""
+        """Write a JSON file for `collab.load`. It replaces an older result, and no other file."""
         return storage.write(path, self.table, self.meta)
 
     def export(
@@ -66,28 +72,47 @@ class Result:
         style: str = "notebook",
         *,
         view: str | None = None,
+        title: str | None = None,
         **options: Any,
     ) -> Path:
-        """Write the plot as .svg, .pdf or .png, or the table as .csv. Returns the path.
+        """Write the plot as .svg, .pdf or .png, or a table as .csv, .tex or .md. Returns the path.
 
-        `style` is "notebook", "slide", "paper" or "dark". `options` go to `plot`, or with
-        `view="traffic"` to `plot_traffic`. An older file survives if this fails.
+        `style` is "notebook", "slide", "paper" or "dark". `options` are `xlabel`, `ylabel`, `size`
+        in inches, and those of `plot`, or with `view="traffic"` of `plot_traffic`; for .tex and .md
+        they are those of `to_latex`. `title` is a headline above the plot's own title, which
+        `title=""` and the paper style leave out. An older file survives if this fails.
         """
         from collab.results.export import content
 
-        return write_atomically(path, content(self, Path(path), style, view, options))
+        return write_atomically(path, content(self, Path(path), style, view, options, title))
 
-    def caption(self, *, view: str | None = None, **options: Any) -> str:
+    def to_latex(self, *, title: str | None = None, **options: Any) -> str:
+        """The summary, or the table if there is none, as a LaTeX table with a caption.
+
+        `options` are `columns`, a list to keep or a dict that also gives their headings;
+        `footnote=False`, for no words on how it was measured; and those of `summary`.
+        """
+        from collab.results.export import printed
+
+        return printed(self, ".tex", title, **options)
+
+    def to_markdown(self, *, title: str | None = None, **options: Any) -> str:
+        """As `to_latex`, in Markdown."""
+        from collab.results.export import printed
+
+        return printed(self, ".md", title, **options)
+
+    def caption(self, *, view: str | None = None, title: str | None = None, **options: Any) -> str:
         """Words to put under `plot(**options)`: its subject, its finding, and how it was made."""
         from collab.results.export import words
 
-        return words(self, view, options).caption
+        return words(self, view, options, title).caption
 
-    def alt_text(self, *, view: str | None = None, **options: Any) -> str:
+    def alt_text(self, *, view: str | None = None, title: str | None = None, **options: Any) -> str:
         """`plot(**options)` for someone who cannot see it: its axes, its series, its finding."""
         from collab.results.export import words
 
-        return words(self, view, options).alt_text
+        return words(self, view, options, title).alt_text
 
     def labelled(self, label: str) -> Self:
         """The same measurements under a name of your choice, for legends and footnotes."""
@@ -103,7 +128,7 @@ class Result:
         for name, value in values.items():
             if name not in table:
                 raise ValueError(f"no column {name!r}; there are {list(table.columns)}")
-            keep = table[name].isin(value if pd.api.types.is_list_like(value) else [value])
+            keep = table[name].isin(as_list(value))
             if not keep.any():
                 present = table[name].drop_duplicates().head(20).tolist()
                 raise ValueError(f"no row has {name}={value!r}; there are {present}")
@@ -156,6 +181,15 @@ class Result:
                 table[name] = column.where(column.notna(), default).astype(type(default))
         return table
 
+    def _one_source(self, table: pd.DataFrame, what: str) -> pd.DataFrame:
+        """`table`, for a view that shows one `what` and so cannot take a sum of results."""
+        if "source" in table and len(names := table["source"].unique()) > 1:
+            raise ValueError(
+                f"this view shows one {what}, and the result has {len(names)}: "
+                f"choose one, as in .where(source={names[0]!r})"
+            )
+        return table
+
     def _finding(self, **options: Any) -> str:
         """What the numbers show, in a sentence or two, for the caption and the alt text.
 
@@ -163,6 +197,20 @@ class Result:
         legend and footnote are read from the plot itself, so they are not repeated here.
         """
         return ""
+
+    def _printed_table(self, **options: Any) -> printing.Printed:
+        """What `to_latex` and `to_markdown` set."""
+        if hasattr(self, "summary"):
+            rows = self.summary(**options)
+        elif options:
+            raise TypeError(f"a table of this result takes no option {next(iter(options))!r}")
+        else:
+            rows = self.table
+        if rows.index.names == [None] and rows.index.dtype.kind != "i":
+            rows = rows.rename_axis("")  # or these labels would be dropped, as row numbers are
+        cells = printing.as_text(storage.without_index(rows))
+        headings = {name: str(name) for name in cells if (cells[name] != "").any()}
+        return printing.Printed(cells, headings, list(getattr(rows, "notes", ())))
 
     def _heading(self) -> str:
         return f"{self.meta.get('kind', 'A')} result, {len(self.table)} rows".capitalize()

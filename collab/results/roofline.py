@@ -28,7 +28,7 @@ class RooflineResult(Result):
         """Draw the bytes that must move, over the time taken, against the array's size."""
         from collab.results.plots.roofline import draw
 
-        return draw(self, ax, footnote=footnote)
+        return draw(self.curves(), ROOF, self.share_of_roof(), self.meta, ax, footnote=footnote)
 
     def curves(self) -> list[Curve]:
         """The rows of each method and source, with their speed in `memory_gb_s`."""
@@ -37,7 +37,7 @@ class RooflineResult(Result):
         if table.empty:
             raise ValueError("no row has a size and a time above zero")
         table = table.assign(memory_gb_s=table["moved_bytes"] / table["seconds"] / 1e9)
-        curves = split(table, self.meta, {"method": str})
+        curves = split(table, self.meta, ["method"])
         return [Curve(each.label, each.key, each.rows.sort_values("bytes")) for each in curves]
 
     def share_of_roof(self) -> pd.Series:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from collab.costs import Link
-from collab.files import write_atomically
+from collab.files import require_replaceable, write_atomically
 
 FORMAT = "collab-result"
 VERSION = 1
@@ -25,7 +25,7 @@ _DTYPES = re.compile(
     r"bool(ean)?|(u?int|U?Int)(8|16|32|64)|float16|[fF]loat(32|64)|object|str|string"
     r"|(datetime|timedelta)64\[\w+(, [\w/+:-]+)?\]"
 )
-_OTHER_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".csv")
+_OTHER_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".csv", ".tex", ".md")
 
 
 def without_index(table: pd.DataFrame) -> pd.DataFrame:
@@ -116,13 +116,19 @@ def _decode_column(entry: dict[str, Any]) -> pd.Series:
     return pd.Series(values, dtype=dtype)
 
 
-def write(path: str | os.PathLike[str], table: pd.DataFrame, meta: Mapping[str, Any]) -> Path:
-    """Save a result's table and meta."""
+def check_target(path: str | os.PathLike[str]) -> None:
+    """Refuse a misleading name, and a file that is there but is no result."""
     if Path(path).suffix.lower() in _OTHER_SUFFIXES:
         raise ValueError(
-            f"save() writes JSON, so {Path(path).name!r} would mislead; for a picture or CSV use "
+            f"save() writes JSON, so {Path(path).name!r} would mislead; for a picture or table use "
             "result.export(path), or result.plot().figure.savefig(path)"
         )
+    require_replaceable(path, "a saved result", lambda found: found.get("format") == FORMAT)
+
+
+def write(path: str | os.PathLike[str], table: pd.DataFrame, meta: Mapping[str, Any]) -> Path:
+    """Save a result's table and meta."""
+    check_target(path)
     if not table.columns.is_unique:
         raise ValueError(f"column names must differ, but they are {list(table.columns)}")
     document = {

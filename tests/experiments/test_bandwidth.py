@@ -9,8 +9,8 @@ import pytest
 
 import collab
 from collab.algorithms import ALGORITHMS, bruck_allgather, ring_allreduce
-from collab.algorithms.cases import COLLECTIVES
 from collab.costs import Link, cost
+from collab.costs.collectives import FORMULAS
 from collab.errors import LinkWarning
 
 TWO_NODES = Link.parse("1 Gbit/s", within_node="nvlink-4", ranks_per_node=2)
@@ -51,12 +51,13 @@ def test_columns_follow_the_conventions(cluster, tmp_path):
     assert collab.load(tmp_path / "saved.json").table.equals(table)
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("collective", sorted(set(FORMULAS) - {"send", "recv"}))
 def test_every_collective_by_every_algorithm(cluster, collective):
     names = list(ALGORITHMS.get(collective, ()))
     table = quick(cluster, collective, methods=["library", *names], sizes=300_000).table
     assert list(table.method) == ["library", *names] and {*table.bytes} == {300_000}
-    assert math.isnan(table.rounds[0]) or collective == "sendrecv"
+    # Only messages are counted, and of the library's calls only sendrecv is made of them.
+    np.testing.assert_equal(table.rounds[0], 1 if collective == "sendrecv" else math.nan)
     assert list(table.rounds[1:]) == [cost(collective, name, 1, 4).rounds for name in names]
     assert (table.wire_bytes > 0).all()
 
@@ -111,6 +112,13 @@ def test_time_lost_between_messages_counts_as_falling_behind_the_link(cluster):
     with pytest.warns(LinkWarning):
         table = quick(cluster, methods=dawdles, sizes=64, link="1 Gbit/s, 10 ms").table
     assert (table.rounds[0], table.link_kept_up[0]) == (6, False)
+
+
+def test_a_function_is_given_a_communicator_in_every_call(cluster):
+    def picky(comm, x):
+        return comm.allreduce(x) if isinstance(comm, collab.Communicator) else x
+
+    assert list(quick(cluster, methods=picky, sizes=64).table.wire_bytes) == [96]
 
 
 def test_the_time_is_the_slowest_ranks(cluster):
@@ -226,7 +234,7 @@ def test_an_interrupt_keeps_what_was_measured(cluster):
     def stalls_when_large(comm, x):
         import time
 
-        from collab.cluster.services import post
+        from collab.cluster.engine.services import post
 
         if x.size > 2:
             post("stalled")
@@ -268,10 +276,10 @@ def test_the_users_log_is_left_alone_and_the_engines_stay_light(cluster):
 
 def test_one_rank_sends_nothing_but_names_its_transport(on_ranks):
     def measure(comm):
-        from collab.experiments.bandwidth_sweep import timing
+        from collab.experiments.on_ranks import bandwidth
 
-        point = timing.Point("allreduce", "ring", 64, "mpi", None, 1e-3, False, 1)
-        return timing.measure(comm, point)
+        point = bandwidth.Point("allreduce", "ring", 64, "mpi", None, 1e-3, False, 1)
+        return bandwidth.measure(comm, point)
 
     (row,) = on_ranks(1, measure)
     assert (row["transport"], row["wire_bytes"], row["rounds"]) == ("mpi", 0, 0)
@@ -286,9 +294,11 @@ def test_torch_beside_mpi_and_after_a_failure(cluster):
 
 
 @pytest.mark.gpu
-def test_a_gpu_shows_nccl_by_default(gpu_cluster):
+def test_the_default_transport_on_a_gpu_is_the_one_that_comm_uses(gpu_cluster):
     table = quick(gpu_cluster, methods=["fp32", "1bit", "ring"], sizes="4 MiB").table
     shared = gpu_cluster.environment["shared_gpu"]
-    assert {*table.transport} == {"nccl (shared GPU)" if shared else "nccl"}
+    assert {*table.transport} == {"mpi (host-staged)" if shared else "nccl"}
+    direct = quick(gpu_cluster, sizes="4 MiB", transports="nccl").table
+    assert {*direct.transport} == {"nccl (shared GPU)" if shared else "nccl"}
     staged = quick(gpu_cluster, sizes="4 MiB", transports="mpi").table
     assert {*staged.transport} == {"mpi (host-staged)"}

@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import collab
-from collab.compression import TopK
+from collab.compression import ExactMean, TopK
 from collab.experiments import buckets
 from collab.results import Result
 
@@ -23,6 +23,20 @@ def test_each_size_and_method_gets_a_row(cluster, tmp_path):
     for column in ("seconds", "communication_seconds", "naive_seconds"):
         assert (table[column] >= on_the_link).all()
     assert collab.load(result.save(tmp_path / "b.json")).best().equals(result.best())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_reducer_that_sends_only_now_and_then_is_pointed_out(cluster):
+    class EveryTenth(ExactMean):
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x if self.calls % 10 else super().__call__(x)
+
+    methods = {"fp32": "fp32", "1bit": "1bit", "rare": EveryTenth}
+    with pytest.raises(UserWarning, match="With rare the ranks' gradients differ"):
+        buckets(cluster, "digits", sizes=["1 MiB"], methods=methods, link=None, steps=1)
 
 
 def test_the_default_sizes_suit_the_model(cluster):

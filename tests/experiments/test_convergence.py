@@ -11,6 +11,7 @@ import pytest
 import collab
 from collab.compression import CompressedAllreduce, ExactMean, OneBit, TopK
 from collab.experiments import Workload, convergence
+from collab.experiments.workloads.datasets import digits_table
 
 DIGITS_PARAMETERS = 64 * 64 + 64 + 64 * 10 + 10
 RING_BYTES = 2 * 3 * DIGITS_PARAMETERS  # 2(n-1)/n of four bytes each
@@ -55,7 +56,7 @@ def test_error_feedback_rescues_one_bit_on_sorted_digits(cluster, tmp_path):
     assert result.meta["settings"]["scale"] == "rms"
     assert collab.load(result.save(tmp_path / "digits.json")).table.equals(result.table)
 
-    heavy = {"pandas", "matplotlib", "sklearn"}
+    heavy = {"pandas", "matplotlib"}
     assert cluster.run(lambda comm: heavy & set(sys.modules)) == [set()] * 4
 
 
@@ -204,6 +205,103 @@ def test_an_optimizer_that_never_communicates_is_pointed_out(cluster):
         convergence(cluster, methods={"mine": Alone}, **SHORT)
 
 
+def test_replicas_that_differ_are_pointed_out(cluster):
+    class HalfTheMean(ExactMean):
+        def __call__(self, x):
+            super().__call__(x[: len(x) // 2])
+            return x
+
+    methods = {"fp32": "fp32", "half": HalfTheMean, "01-adam": "01-adam"}
+    with pytest.warns(UserWarning, match="With half the replicas differ") as caught:
+        result = convergence(cluster, methods=methods, steps=7, warmup=1, every=7, seeds=[0])
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert "With half the replicas differ" in repr(result)
+
+
+def test_a_sharded_optimizer_is_given_the_mean(cluster):
+    def sharded(params, comm):
+        from torch.optim import Adam
+
+        from collab.training import ShardedOptimizer
+
+        return ShardedOptimizer(params, comm, Adam, lr=0.003)
+
+    found = losses(convergence(cluster, methods={"adam": "adam", "zero": sharded}, **SHORT))
+    assert found["zero"] == pytest.approx(found["adam"], rel=1e-5)
+
+
+def test_a_reducer_may_return_the_mean_in_a_new_array(cluster):
+    class Copying(ExactMean):
+        def __call__(self, x):
+            return super().__call__(np.asarray(x).copy())
+
+    class Clipped(ExactMean):
+        def __call__(self, x):
+            return super().__call__(x)[:3]
+
+    found = losses(convergence(cluster, methods={"fp32": "fp32", "mine": Copying}, **SHORT))
+    assert found["mine"] == found["fp32"]
+    timed = collab.experiments.bandwidth(cluster, methods=Copying, sizes=64, seconds="1 ms")
+    assert list(timed.table["wire_bytes"]) == [96]
+    with pytest.raises(collab.RankError, match=r"returned shape \(3,\)"):
+        convergence(cluster, methods={"mine": Clipped}, **SHORT)
+
+
+def scheduled(rate, schedule, params):
+    import torch
+    from torch.optim import lr_scheduler
+
+    optimizer = torch.optim.SGD(params, rate)
+    (group,), steps = optimizer.param_groups, iter(range(99))
+    if schedule == "warm-up":
+        advance = lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 4, 1)).step
+    elif schedule == "decay":
+        advance = lr_scheduler.StepLR(optimizer, 2, 0.5).step
+    elif schedule == "cycle":
+        advance = lr_scheduler.OneCycleLR(optimizer, rate, total_steps=10).step
+    else:  # by hand, from this step on
+
+        def advance():
+            if next(steps) >= schedule:
+                group["lr"] = rate
+
+    optimizer.register_step_post_hook(lambda *_: advance())
+    return optimizer
+
+
+@pytest.mark.parametrize("schedule", ["warm-up", "decay", "cycle"])
+def test_a_swept_rate_scales_the_schedule(cluster, schedule):
+    def trained(own_rate, **options):
+        workload = Workload(linear, rows(), optimizer=partial(scheduled, own_rate, schedule))
+        return convergence(cluster, workload, methods=["fp32"], **SHORT, **options).table
+
+    swept, built = trained(0.2, lr=0.01), trained(0.01)
+    np.testing.assert_allclose(swept["loss"], built["loss"], rtol=1e-6)
+    assert list(swept["lr"]) == list(built["lr"]) == [0.01] * 3
+
+
+def test_a_schedule_that_replaces_the_swept_rate_is_found(cluster):
+    at_once, later = (
+        Workload(linear, rows(), optimizer=partial(scheduled, 0.1, step)) for step in (0, 3)
+    )
+    with pytest.raises(collab.RankError, match="lr= would have no effect on method 'fp32'"):
+        convergence(cluster, at_once, methods=["fp32"], lr=0.01, **SHORT)
+    with pytest.warns(UserWarning, match="fp32 sets rates of its own"):
+        convergence(cluster, later, methods=["fp32"], lr=[0.001, 0.01], **SHORT)
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_held_out_rows_give_their_loss_where_there_is_no_accuracy(cluster, dtype):
+    def loss(outputs, targets):
+        return (0 * outputs[:, 0] + targets).mean()
+
+    data, held_out = ((rows()[0], np.full(16, value, dtype)) for value in (0, 3))
+    workload = Workload(linear, data, held_out=held_out, loss=loss)
+    with pytest.warns(UserWarning, match="no accuracy.*held_out_loss"):
+        end = convergence(cluster, workload, methods=["fp32"], **SHORT).summary()
+    assert (end["loss"]["fp32"], end["held_out_loss"]["fp32"]) == (0, 3) and "accuracy" not in end
+
+
 def test_a_model_and_data_may_live_on_the_ranks_and_are_left_alone(cluster):
     def define(comm):
         import torch
@@ -298,6 +396,12 @@ def check_built_in_workloads(comm):
     torch.testing.assert_close(model(window)[:, :9], model(window[:, :9]))  # it cannot see ahead
 
 
+def test_the_digits_are_the_published_ones():
+    table = digits_table()
+    assert table.shape == (1797, 65) and table[:, :-1].sum() == 561_718
+    assert list(np.bincount(table[:, -1])) == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
+
+
 def test_the_built_in_workloads(on_ranks):
     on_ranks(1, check_built_in_workloads)  # where torch is loaded already
 
@@ -309,7 +413,7 @@ def test_error_feedback_rescues_one_bit_on_a_gpu(gpu_cluster):
     assert end["1bit-no-ef"] > 1.5 * end["fp32"]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(needs="the speed to train 85 million parameters")
 def test_the_gpt_preset_trains(gpu_cluster):
     result = convergence(gpu_cluster, "gpt", methods=["adam", "1bit"], steps=20, seeds=[0])
     assert all(run[-1] < run[0] for run in losses(result).values())

@@ -43,14 +43,73 @@ def test_a_loop_of_ones_own_makes_a_result(cluster):
     assert 0 < last["elapsed_seconds"] <= max(seconds) - 5 * 0.02
 
 
+def test_any_named_metric_gets_a_column(cluster, tmp_path):
+    def with_metrics(comm):
+        record = Recorder(comm, "mine")
+        for step in range(1, 6):
+            rarely = {"val/bleu": 10 * step} if step % 2 == 0 and comm.rank == 0 else {}
+            record(1 / step, norm=np.float32(comm.rank), **rarely)
+        with pytest.raises(ValueError, match="own column 'lr'"):
+            record(1.0, lr=0.1)
+        with pytest.raises(TypeError, match="norm must be a single number"):
+            record(1.0, norm=np.ones(2))
+
+    with watch(cluster) as runs:
+        cluster.run(with_metrics)
+    result = collab.load(runs.result().save(tmp_path / "metrics.json"))
+    assert list(result.table["norm"]) == [1.5] * 5
+    np.testing.assert_array_equal(result.table["val/bleu"], [np.nan, 20, np.nan, 40, np.nan])
+    end = result.summary(15, y="val/bleu").loc["mine"]
+    assert (end["val/bleu"], end["steps_to_target"]) == (40, 2)
+    assert "Final val/bleu: mine 40." in result.caption(y="val/bleu")
+
+
+def test_a_link_around_only_the_calls_counts_and_a_change_of_link_is_warned_of(on_ranks):
+    def loop(comm):
+        record = Recorder(comm, "mine")
+
+        def step(link):
+            with comm.link(link, warn=False):
+                comm.allreduce(1.0)
+            record(1.0)
+
+        for _ in range(3):
+            step("1 Gbit/s")
+        with pytest.warns(UserWarning, match="began on 1 Gbit/s .* moved to 2 Gbit/s"):
+            step("2 Gbit/s")
+
+    on_ranks(2, loop)
+
+
+def test_a_run_keeps_its_emulated_link(cluster):
+    def on_links(comm):
+        before = comm.bytes_sent
+        Recorder(comm, "mine")(1.0)
+        with comm.link("1 Gbit/s"):
+            made_inside = Recorder(comm, "mine")
+        made_inside(2.0)
+        made_outside = Recorder(comm, "mine")
+        made_outside(3.0, step=0)
+        with comm.link("2 Gbit/s"):
+            made_outside(4.0)
+        return comm.bytes_sent - before
+
+    with watch(cluster) as runs:
+        assert cluster.run(on_links) == [0] * 4
+    result = runs.result()
+    links = result.table.sort_values("loss")["link"]
+    assert list(links) == ["", "1 Gbit/s", "2 Gbit/s", "2 Gbit/s"]
+    assert "The link is emulated: 2 Gbit/s." in result.caption()
+
+
 def test_points_before_a_failure_are_kept_and_a_new_watch_replaces_the_old(cluster):
     def failing(comm):
         record = Recorder(comm, "mine")
         record(1.0), record(2.0), record(np.ones(3))
 
-    old = watch(cluster)
+    watch(cluster)
     with watch(cluster) as runs, pytest.raises(collab.RankError, match="loss must be a single"):
-        assert cluster.listeners == [runs] != [old]
+        assert cluster.listeners == [runs]
         cluster.run(failing)
     assert list(runs.result().table["loss"]) == [1, 2]
 
@@ -58,8 +117,9 @@ def test_points_before_a_failure_are_kept_and_a_new_watch_replaces_the_old(clust
 CELLS = {
     "start": """
 import sys, collab
-from collab.experiments import convergence, live, watch
-live._LEAST_PAUSE = 0  # so that short runs are drawn while they last
+from collab.experiments import convergence, watch
+from collab.experiments.live import figure
+figure._LEAST_PAUSE = 0  # so that short runs are drawn while they last
 cluster = collab.start(1, "cpu")
 short = dict(methods=["fp32"], steps=4, seeds=[0])
 runs = watch(cluster)""",

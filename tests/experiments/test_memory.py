@@ -1,6 +1,7 @@
 """The memory sweep and its result. How close memory comes to the formulas is a benchmark."""
 
 import mmap
+from unittest import mock
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import collab
 from collab.experiments import Workload, memory
-from collab.experiments.gauge import Peak
+from collab.experiments.on_ranks.gauge import Peak
 from collab.results import Result
 
 
@@ -43,6 +44,29 @@ def test_the_peak_is_never_below_a_reading_of_memory_that_is_gone():
             block[:: mmap.PAGESIZE] = b"x" * pages
             held = peak.now()
         assert peak.read() >= held > 0
+
+
+def held_as_on_macos(comm):
+    import torch
+
+    from collab.experiments.on_ranks import gauge
+
+    with mock.patch.object(gauge, "_resident_set_shrinks", lambda: False):
+        empty, held = gauge.memory_in_use(), []
+        layer = torch.nn.Linear(100, 100, bias=False)
+        shared = np.ones(100, "float32")
+        others = [layer.weight[3:], torch.from_numpy(shared), torch.from_numpy(shared[10:])]
+        others += [torch.empty(10**9, device="meta"), torch.zeros(9).to_sparse()]
+        held.append(gauge.memory_in_use() - empty)
+        layer(others[1]).sum().backward()
+        peak = gauge.Peak("cpu")
+        held.append(gauge.memory_in_use() - empty)
+        del layer, others
+        return [*held, gauge.memory_in_use() - empty, peak.read() - empty]
+
+
+def test_live_tensors_are_counted_where_the_resident_set_never_shrinks(on_ranks):
+    assert on_ranks(1, held_as_on_macos) == [[40_400, 80_400, 0, 80_400]]
 
 
 def test_formulas_and_their_plot():

@@ -1,11 +1,13 @@
 import time
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import collab
 from collab.compression import ExactMean
-from collab.experiments import step_time
+from collab.experiments import Workload, step_time
 
 PARAMETERS = 4810
 
@@ -38,12 +40,59 @@ def test_a_step_is_split_on_each_link(cluster, tmp_path):
     assert cluster.run(lambda comm: bool(comm.log.ops)) == [False] * 4
 
 
+class LocalSteps:
+    def __init__(self, period, params, comm):
+        self.period, self.comm, self.steps = period, comm, 0
+        self.param_groups = [{"params": params}]
+
+    def step(self):
+        self.steps += 1
+        for param in self.param_groups[0]["params"]:
+            param.data -= 0.01 * param.grad
+            if self.steps % self.period == 0:
+                self.comm.allreduce(param.data, "mean")
+
+
+@pytest.mark.parametrize("steps", [1, 17])
+def test_a_method_with_a_period_is_timed_over_whole_cycles(cluster, steps):
+    methods = {"every 10": partial(LocalSteps, 10), "01-adam": "01-adam"}
+    result = step_time(cluster, "digits", methods=methods, links=["1 Gbit/s"], steps=steps)
+    assert list(result.table["period"]) == [10, 16]
+    # 0/1 Adam's 15 local steps each agree on one byte, in six messages among the four ranks.
+    expected = [6 * PARAMETERS / 10, (930 + 15 * 6 / 4) / 16]
+    assert list(result.table["wire_bytes"]) == pytest.approx(expected)
+    assert "whole cycles of 10 steps" in repr(result)
+
+
+def test_local_steps_are_timed_over_their_period(cluster):
+    methods = ["fp32", "local-sgd", "streaming-diloco", "diloco-1bit", "demo"]
+    options = {"links": ["1 Gbit/s"], "steps": 1, "local_steps": 6}
+    table = step_time(cluster, "digits", methods=methods, **options).table.set_index("method")
+    assert list(table["period"]) == [1, 6, 6, 6, 1]
+    assert list(table["wire_bytes"][1:4]) == pytest.approx([PARAMETERS, PARAMETERS, 930 / 6], 0.01)
+    assert list(table["codec_seconds"] > 0) == [False, False, False, True, True]
+
+
+def test_an_optimizer_frozen_early_lasts_through_the_search_for_its_period(cluster):
+    workload = replace(Workload.named("digits"), lr=1.0)
+    table = step_time(cluster, workload, methods=["01-adam"], links=["1 Gbit/s"], steps=1).table
+    assert list(table["period"]) == [16]
+
+
+@pytest.mark.slow
+def test_a_long_period_is_waited_for_and_an_endless_one_is_pointed_out(cluster):
+    methods = {"rare": partial(LocalSteps, 60), "never": partial(LocalSteps, 10**9)}
+    with pytest.warns(UserWarning, match="never did not settle.*replicas differ"):
+        table = step_time(cluster, "digits", methods=methods, links=["1 Gbit/s"], steps=1).table
+    assert list(table["wire_bytes"]) == [6 * PARAMETERS / 60, 0]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"links": "1 Gbit/s"}, "must be a list"),
         ({"links": ["1 Gbit/s", "1000 Mbit/s"]}, "twice"),
-        ({"methods": ["fp8"]}, "no method 'fp8'"),
+        ({"methods": ["fp4"]}, "no method 'fp4'"),
         ({"steps": 0}, "steps must be"),
     ],
 )
@@ -70,6 +119,42 @@ def test_the_break_even_is_bytes_saved_over_codec_time():
     )
     with pytest.raises(ValueError, match="twice on one link"):
         (known_times() + known_times()).break_even()
+
+
+def with_extra_compute(*milliseconds):
+    """The method saves 200 ms at 1 Gbit/s for 20 ms of codec, and computes for longer."""
+    table = [
+        {"method": method, "link_gbit_s": speed, "compute_seconds": 0.1 + extra / 1e3}
+        | {"codec_seconds": codec, "wire_seconds": sent * 8e-9 / speed, "wire_bytes": sent}
+        for speed, more in zip((1, 4, 16), milliseconds, strict=True)
+        for method, extra, codec, sent in (("fp32", 0, 0, 25e6), ("mine", more, 0.02, 0))
+    ]
+    return collab.Result(table, {"kind": "step_time"})
+
+
+@pytest.mark.parametrize(
+    ("extra", "speed"),
+    [
+        ((80, 80, 80), 2),
+        ((380, 380, 380), 0.5),
+        ((380, 0, 0), 0.5),  # the formula says 10, over a bar that loses at 1
+        ((0, 75, 0), 2.5),
+        ((0, 0, -12), 25),
+        ((-30, -30, -30), np.inf),
+    ],
+)
+def test_no_bar_contradicts_the_break_even(extra, speed):
+    result = with_extra_compute(*extra)
+    assert result.break_even()["mine"] == pytest.approx(speed)
+    wins = (result.bars()["mine"] < result.bars()["fp32"]).to_dict()
+    first_loss = min((link for link, won in wins.items() if not won), default=np.inf)
+    assert [link < speed for link in wins] == [link < first_loss for link in wins]
+
+
+def test_the_caption_owns_up_to_bars_that_cross_twice():
+    caption = with_extra_compute(380, 0, 0).caption()
+    assert "mine pays below 500 Mbit/s" in caption and "ahead again at 4 Gbit/s" in caption
+    assert "mine pays on every link measured" in with_extra_compute(-30, -30, -30).caption()
 
 
 def test_the_plot_marks_the_break_even_and_what_is_modelled():

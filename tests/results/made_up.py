@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from collab import parallel, simulation
 from collab.communication.log import Event
 from collab.costs import Link, cost
 from collab.results import Result
@@ -107,6 +108,37 @@ def memory(size=2**24):
         for stage, held in enumerate((4, 2 + 2 / n, 1 + 3 / n, 4 / n))
     ]
     return Result(rows, {"kind": "memory", "environment": LAPTOP})
+
+
+def expert_load():
+    rows = [{"rank": k // 2, "expert": k, "tokens": 90 - 9 * k, "dropped": k % 3} for k in range(8)]
+    return Result(rows, {"kind": "expert_load", "environment": LAPTOP})
+
+
+def on_laptop(result):
+    result.meta["environment"] = LAPTOP
+    return result
+
+
+def pipeline():
+    return on_laptop(parallel.schedule("1f1b", 4, 8).plan())
+
+
+def prediction():
+    return on_laptop(simulation.Machine.named("dgx-h100").predict("allreduce", [8, 64]))
+
+
+def layouts():
+    return on_laptop(simulation.layouts("llama3-8b", "dgx-h100", gpus=8))
+
+
+def dry_run():
+    def step(comm):
+        import torch
+
+        comm.allreduce(torch.empty(4096, 4096) @ torch.empty(4096, 4096))
+
+    return on_laptop(simulation.dry_run(step, ranks=8, machine="dgx-h100"))
 
 
 def roofline():

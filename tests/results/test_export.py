@@ -31,6 +31,11 @@ PLOTS = {
     "buckets": (made_up.buckets, {}),
     "memory": (made_up.memory, {}),
     "roofline": (made_up.roofline, {}),
+    "expert_load": (made_up.expert_load, {}),
+    "pipeline": (made_up.pipeline, {}),
+    "prediction": (made_up.prediction, {}),
+    "layouts": (made_up.layouts, {}),
+    "dry_run": (made_up.dry_run, {}),
     "timeline": (made_up.trace, {}),
     "traffic": (made_up.trace, {"view": "traffic"}),
 }
@@ -204,3 +209,12 @@ def test_csv_numbers_come_back_exactly(tmp_path):
     path = Result(table).export(tmp_path / "table.csv")
     read = pd.read_csv(path, dtype={"peer": "Int64"})
     pd.testing.assert_frame_equal(read, table, check_exact=True)
+
+
+def test_a_title_heads_the_slide_and_its_words_and_hides_no_caveat(tmp_path):
+    model, title = explore_step_time(), "One bit saves $5 & more"
+    svg = model.export(tmp_path / "a.svg", "slide", title=title, footnote=False).read_text()
+    assert ElementTree.fromstring(svg).find("{*}title").text == title
+    assert "<!-- One bit saves" in svg and "<!-- Model: a training step -->" in svg
+    assert model.caption(title=title) == f"{title}. {model.caption()}"
+    assert model.alt_text(title=title) == f"{title}. {model.alt_text()}"

@@ -47,11 +47,23 @@ def test_one_command_writes_several_formats_and_their_words(tmp_path):
     trace = made_up.trace()
     saved, svg, table = trace.save(tmp_path / "trace.json"), tmp_path / "a.svg", tmp_path / "a.csv"
     options = ["--style", "dark", "--view", "traffic", "--no-footnote", "--caption", "--alt-text"]
+    options += ["--title", "Mine"]
     outcome = CliRunner().invoke(
         app, ["plot", *map(str, [saved, "-o", svg, "-o", table]), *options]
     )
-    words = [trace.caption(view="traffic"), trace.alt_text(view="traffic")]
+    words = [
+        trace.caption(view="traffic", title="Mine"),
+        trace.alt_text(view="traffic", title="Mine"),
+    ]
     assert outcome.stdout.splitlines() == [str(svg), str(table), *words]
-    same = trace.export(tmp_path / "b.svg", "dark", view="traffic", footnote=False)
+    same = trace.export(tmp_path / "b.svg", "dark", view="traffic", title="Mine", footnote=False)
     assert svg.read_bytes() == same.read_bytes()
     assert table.read_text().count("allreduce") == 12
+
+
+def test_the_collective_that_is_given_comes_before_a_file_name(tmp_path):
+    log = tmp_path / "allgather.out"
+    log.write_text("# Size Avg Latency(us)\n4 5.00\n")
+    for options, collective in (([], "allgather"), (["--collective", "alltoall"], "alltoall")):
+        CliRunner().invoke(app, ["plot", str(log), "-n", "2", "-o", f"{log}.csv", *options])
+        assert f'"{collective}"' in Path(f"{log}.csv").read_text()

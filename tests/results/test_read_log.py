@@ -18,13 +18,16 @@ NCCL, OSU, DEEPSPEED = (
 )
 BENCH = format_table(made_up.bandwidth())
 UNNAMED = re.sub(r"# Collective.*\n", "", NCCL)
+# Its rows fit an allgather and an all-to-all alike.
+GATHERING = UNNAMED.replace(" sum", "none").replace("0.07", "0.04")
+GATHERING = GATHERING.replace("1.50", "0.75").replace("3.00", "1.50")
 BARE = "".join(NCCL.splitlines(keepends=True)[11:16])
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **options):
-        path = tmp_path / "run.log"
+    def read(content, name="run.log", **options):
+        path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return read_log(path, **options)
 
@@ -50,6 +53,10 @@ def test_three_tools_agree_on_one_allreduce(read):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-32"),
+        lambda text: text.replace(" ", "\u00a0").encode("utf-16") + b"x",
+        lambda text: bytes(4097) + text.encode(),
         lambda text: text.replace("\n", "\x1b[0m\ngpu-a:70:71 [0] NCCL INFO 4 coll channels\n"),
         lambda text: b"caf\xe9 job\n" + text.rstrip().encode(),
         lambda text: text.replace(" ", "\u00a0"),
@@ -118,6 +125,91 @@ def test_what_cannot_be_known_is_asked_for_by_name(read):
             read(text)
 
 
+@pytest.mark.parametrize(
+    ("name", "collective"),
+    [
+        ("all_gather_output.dat.1", "allgather"),
+        ("ncclAllGather-16n.txt", "allgather"),
+        ("2026-01-02.alltoall_perf.out", "alltoall"),
+        ("ALL2ALL.LOG", "alltoall"),
+        ("all_gather_vs_alltoall.log", None),
+        ("all_reduce_output.dat", None),  # the rows say otherwise
+        ("gather_results.log", None),
+        ("smallgathering.log", None),
+    ],
+)
+def test_a_file_name_serves_where_the_log_is_silent(read, name, collective):
+    if collective is None:
+        with pytest.raises(ValueError, match="pass collective="):
+            read(GATHERING, name)
+    else:
+        result = read(GATHERING, name)
+        assert set(result.table["collective"]) == {collective}
+        assert f"{collective} is from the file's name" in repr(result)
+
+
+def test_a_file_name_yields_to_the_log_and_to_the_caller(read):
+    for text, options, collective in (
+        (NCCL, {}, "allreduce"),
+        (UNNAMED, {}, "allreduce"),
+        (GATHERING, {"collective": "alltoall"}, "alltoall"),
+    ):
+        result = read(text, "all_gather.log", **options)
+        assert set(result.table["collective"]) == {collective} and not result.meta["notes"]
+    with pytest.raises(ValueError, match="pass collective="):  # it names one test of several
+        read(GATHERING + UNNAMED, "all_gather.log")
+
+
+@pytest.mark.parametrize("program", ["all_reduce_perf.exe", "/gather/AllReduce_v2", "a.out"])
+def test_a_renamed_program(read, program):
+    assert_frame_equal(read(NCCL.replace("all_reduce_perf", program)).table, read(NCCL).table)
+
+
+def test_a_collective_without_a_bus_bandwidth_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="No bus bandwidth is defined for hypercube"):
+        assert read(NCCL.replace("all_reduce", "hypercube")).table["busbw_gb_s"].isna().all()
+
+
+@pytest.mark.parametrize(
+    ("program", "old", "new", "labels"),
+    [
+        ("all_reduce", "sum", "max", ["sum", "max"]),
+        ("all_reduce", "float", "half", ["float", "half"]),
+        ("all_reduce", "sum", "sum", ["nccl-tests", "run 2"]),
+        ("reduce", "-1", " 3", ["root 0", "root 3"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*does not fit reduce")
+def test_the_runs_within_one_table_stay_apart(read, program, old, new, labels):
+    rows = "".join(NCCL.splitlines(keepends=True)[13:16])
+    text = NCCL.replace(rows, rows + rows.replace(old, new)).replace("all_reduce", program)
+    result = read(text.replace(" -1 ", "  0 ") if program == "reduce" else text)
+    for same in (result, read(format_table(result))):
+        assert [(curve.label, len(curve.rows)) for curve in same.curves()] == [
+            (label, 3) for label in labels
+        ]
+
+
+def test_osu_runs_are_told_apart_by_their_titles_and_types(read):
+    def run(manner, datatype):
+        title = f"# OSU MPI {manner} Allreduce Latency Test v7.3\n# Datatype: MPI_{datatype}.\n"
+        return f"{title}# Size Avg Latency(us)\n4 5.00\n"
+
+    result = read(run("", "INT") + run("", "FLOAT") + run("Non-blocking", "INT"), world_size=2)
+    assert [curve.label for curve in result.curves()] == ["int", "float", "int, non-blocking"]
+
+
+def test_rccl_is_neither_mpi_nor_nccl(read):
+    amd = NCCL.replace("# Using devices", "rccl-tests: Version develop:1a2b3c4\n# Using devices")
+    for text, transport in (
+        (amd, "rccl"),
+        (OSU.replace("OSU MPI", "OSU RCCL-ROCM"), "rccl"),
+        (OSU.replace("OSU MPI", "OSU NCCL"), "nccl"),
+        (OSU.replace("OSU MPI", "OSU MPI-ROCM"), "mpi"),
+    ):
+        assert set(read(text, world_size=4).table["transport"]) == {transport}
+
+
 def test_what_the_caller_says_is_checked(read):
     with pytest.raises(ValueError, match="the log says 4 ranks"):
         read(NCCL, world_size=8)
@@ -159,6 +251,12 @@ def test_several_tables_stay_separate_curves(read):
             ("alltoall", 20, 5e-6),
         ),
         (
+            "All-to-Allv Personalized Exchange Latency",
+            "Size Avg Latency(us)",
+            "10 5.00",
+            ("alltoallv", 20, 5e-6),
+        ),
+        (
             "Reduce_scatter Latency",
             "Size Avg Latency(us) Validation P50 Tail Lat(us)",
             "10 5.00 Pass 4.00",
@@ -169,6 +267,18 @@ def test_several_tables_stay_separate_curves(read):
             "Size Overall(us) Compute(us) Pure Comm.(us) Overlap(%)",
             "10 9.00 6.00 5.00 40.00",
             ("broadcast", 10, 5e-6),
+        ),
+        (
+            "Non-Blocking Broadcast Latency",
+            "Size Pure Comm.(us)",
+            "10 5.00",
+            ("broadcast", 10, 5e-6),
+        ),
+        (
+            "Allreduce Persistent Latency",
+            "Size Avg Latency(us)",
+            "10 5.00",
+            ("allreduce", 10, 5e-6),
         ),
         ("Barrier Latency", "Avg Latency(us)", "5.00", ("barrier", 0, 5e-6)),
         ("Latency", "Size Latency (us)", "10 5.00", ("send", 10, 5e-6)),
@@ -181,6 +291,13 @@ def test_osu_tests(read, title, header, row, expected):
     assert tuple(table[["collective", "bytes", "seconds"]].iloc[0]) == expected
 
 
+def test_an_alltoallv_log_may_be_asked_for_as_an_alltoall(read):
+    text = GATHERING.replace("# nThread", "# Collective test starting: alltoallv_perf\n# nThread")
+    table = read(text, collective="alltoall").table
+    assert set(table["collective"]) == {"alltoallv"}
+    np.testing.assert_allclose(table["busbw_gb_s"], 0.75 * table["algbw_gb_s"])
+
+
 def test_deepspeed_sizes_become_the_larger_buffer(read):
     table = read(DEEPSPEED, world_size=4).table
     assert table["collective"].tolist() == ["allreduce", "allgather", "reduce_scatter", "barrier"]
@@ -189,8 +306,12 @@ def test_deepspeed_sizes_become_the_larger_buffer(read):
     np.testing.assert_allclose(table["busbw_gb_s"][1:], [1.572864, 1.572864, np.nan])
 
 
-@pytest.mark.parametrize("text", [NCCL, OSU, DEEPSPEED], ids=["nccl", "osu", "deepspeed"])
-def test_a_file_cut_anywhere_never_gives_a_wrong_number(read, text):
+@pytest.mark.parametrize(
+    ("text", "has_footer"),
+    [(NCCL, True), (OSU, False), (DEEPSPEED, False)],
+    ids=["nccl", "osu", "deepspeed"],
+)
+def test_a_file_cut_anywhere_never_gives_a_wrong_number_or_drops_a_row(read, text, has_footer):
     whole = read(text, world_size=4).table[["bytes", "seconds"]].to_numpy().tolist()
     for length in range(1, len(text), 1 + len(text) // 200):
         with warnings.catch_warnings(record=True) as caught:
@@ -201,7 +322,9 @@ def test_a_file_cut_anywhere_never_gives_a_wrong_number(read, text):
                 assert re.search(r"run\.log: line \d+", str(error))
                 continue
         assert table[["bytes", "seconds"]].to_numpy().tolist() == whole[: len(table)]
-        assert caught or len(table) == len(whole) or text is not NCCL
+        # Without a footer, a cut between two rows cannot be seen; one within a row can.
+        begun = len(re.findall(r"^\s*\d", text[:length], re.MULTILINE))
+        assert caught or len(table) == (len(whole) if has_footer else min(begun, len(whole)))
 
 
 def test_files_that_are_not_logs(read, tmp_path):
@@ -213,6 +336,7 @@ def test_files_that_are_not_logs(read, tmp_path):
         saved: "collab.load",
         OSU.replace("20.00", "20,00"): "line 4: .*does not match",
         OSU.replace("Allreduce", "MPI_Put"): "line 3: .*not supported",
+        OSU.replace("MPI Allreduce", "MPI_Put"): "line 3: .*not supported",
         BENCH.rpartition("# Avg")[0]: "line 18: .*cut short",
         BENCH.replace("format 1", "format 2"): "newer collab",
     }

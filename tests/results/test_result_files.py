@@ -89,7 +89,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, old, new, message):
 @pytest.mark.parametrize("content", [b"", b"[1]", pickle.dumps({}), b"# OSU MPI Latency Test"])
 def test_foreign_files(tmp_path, content):
     (tmp_path / "file").write_bytes(content)
-    with pytest.raises(ValueError, match=r"empty|not a result"):
+    with pytest.raises(ValueError, match="not a result" if content else "empty"):
         load(tmp_path / "file")
 
 
@@ -152,3 +152,33 @@ def test_labels_are_text_in_a_notebook():
     html = made_up.bandwidth(["<b>x</b>"], cpu="<script>").labelled("<i>")._repr_html_()
     assert "&lt;b&gt;x" in html and "&lt;script&gt;" in html
     assert "<script>" not in html and "<i>" not in html
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("lesson.ipynb", b'{"cells": [], "nbformat": 4}'),
+        ("settings.json", b'{"theme": "collab-result"}'),
+        ("train.py", b"print({})"),
+        ("model.pt", b"PK\x03\x04\xff"),
+    ],
+)
+def test_a_file_of_another_kind_is_not_replaced(tmp_path, name, content):
+    path, trace = tmp_path / name, made_up.trace()
+    path.write_bytes(content)
+    for write in (trace.save, trace.to_perfetto):
+        with pytest.raises((ValueError, FileExistsError), match=f"{name} (is a note|exists and)"):
+            write(path)
+    assert path.read_bytes() == content
+
+
+def test_a_file_of_the_same_kind_or_an_empty_one_is_replaced(tmp_path):
+    trace, saved, viewed = made_up.trace(), tmp_path / "saved", tmp_path / "viewed"
+    saved.touch()
+    for result in (made_up.bandwidth(), trace):
+        assert load(result.save(saved)).meta["kind"] == result.meta["kind"]
+        trace.to_perfetto(viewed)
+    with pytest.raises(FileExistsError, match="not a Chrome trace"):
+        trace.to_perfetto(saved)
+    with pytest.raises(FileExistsError, match="not a saved result"):
+        trace.save(viewed)

@@ -36,6 +36,16 @@ def test_a_measurement_is_reproduced_where_it_was_made_and_scaled_by_its_scheme(
     assert point(model, "fp16", 64, 1)["bytes_seconds"] == pytest.approx(0.1 * 63 / 3)
 
 
+def test_local_steps_share_the_latency_and_demos_bytes_grow_with_the_ranks():
+    measured = made_up.step_time()
+    measured.meta["settings"] |= {"methods": {"fp16": "diloco", "1bit": "demo"}, "local_steps": 20}
+    model = explore_step_time(measured, latency="10 ms")
+    assert point(model, "fp32", 8, 1)["latency_seconds"] == pytest.approx(0.14)
+    assert point(model, "fp16", 8, 1)["latency_seconds"] == pytest.approx(0.14 / 20)
+    few, many = (point(model, "1bit", n, 1)["bytes_seconds"] for n in (4, 64))
+    assert many / few == pytest.approx(63 / 3)
+
+
 def test_a_method_of_unknown_scheme_is_left_out_by_name():
     measured = made_up.step_time()
     measured.meta["settings"]["methods"] = {"fp16": "Mine()"}
@@ -75,14 +85,26 @@ SLIDE = """<script>
 const [link, ranks] = document.querySelectorAll("input");
 link.value = link.max; ranks.value = ranks.max;
 ranks.dispatchEvent(new Event("input", {bubbles: true}));
+const heard = [];  // as by JupyterLab, which ignores the keys of an element that asks it to
+document.addEventListener("keydown", (event) => {
+  if (!event.target.closest("[data-lm-suppress-shortcuts]")) heard.push(event.key);
+}, true);
+link.dispatchEvent(new FocusEvent("focus"));
+for (const key of ["ArrowDown", "s", "End", "Enter"])
+  link.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+const frame = document.querySelector("svg").getBoundingClientRect();
+const cut = [...document.querySelectorAll("text")].map((text) => text.getBoundingClientRect())
+  .filter((box) => box.left < frame.left - 1 || box.right > frame.right + 1);
+document.body.append(`Heard ${heard}, with ${cut.length} labels cut off.`);
 </script>"""
+LONG = "</script><b>" + " with a long name" * 9
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_sliders_move_the_figure_in_a_browser(tmp_path: Path, run_job):
     model = explore_step_time()
-    model = Result(model.table.replace({"1bit": "</script><b>"}), model.meta)
+    model = Result(model.table.replace({"1bit": LONG}), model.meta)
     page = tmp_path / "page.html"
     page.write_text(f'<meta charset="utf-8">{model._repr_html_()}{SLIDE}', "utf-8")
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
@@ -90,5 +112,6 @@ def test_the_sliders_move_the_figure_in_a_browser(tmp_path: Path, run_job):
     shown = run_job(["chromium", *options, "--dump-dom", page.as_uri()]).stdout
     # 100 ms of compute, 2046 hops of 20 µs, and 1.6 ms for the bytes; or 10 ms of codec.
     assert "fp32 takes 143 ms; its largest part is compute." in shown
-    assert "&lt;/script&gt;&lt;b&gt; takes 151 ms, 0.944 times the speed of fp32" in shown
+    assert f"{html.escape(LONG)} takes 151 ms, 0.944 times the speed of fp32" in shown
+    assert "Heard s,Enter, with 0 labels cut off." in shown
     assert "<img" not in shown and "A model, not a measurement" in shown

@@ -170,6 +170,25 @@ def test_the_late_rank_is_named(late, words):
     assert trace_of(*arriving(late, late, late)).stragglers().finding.startswith(words)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_that_share_cores_hide_no_straggler_and_make_none(seed):
+    random = np.random.default_rng(seed)
+    # In each call one rank has a core at once, and the others wait for their turn.
+    late = np.array([random.permutation([0, 12, 13, 14]) for _ in range(15)], float)
+    assert trace_of(*arriving(*late)).stragglers().attrs["late_ranks"] == []
+    late[::5, 1] += 200
+    stragglers = trace_of(*arriving(*late)).stragglers()
+    assert stragglers.attrs["late_ranks"] == [1]
+    assert stragglers["times_last"].tolist() == [0, 3, 0, 0]
+    assert "times_last counts" in stragglers.notes[0]
+
+
+@pytest.mark.parametrize(("delay", "named"), [(20, []), (500, [1])])
+def test_one_hiccup_is_no_straggler_and_one_long_stall_is(delay, named):
+    calls = [(0, delay), *[(0.1, 0), (0, 0.1)] * 5]
+    assert trace_of(*arriving(*calls)).stragglers().attrs["late_ranks"] == named
+
+
 def test_a_rank_that_only_passes_a_delay_on_is_not_blamed():
     first, second = exchange(0, 0, 1, (9, 0)), exchange(1, 1, 2, (10, 0))
     trace = trace_of([first[0]], [first[1], second[0]], [second[1]])
@@ -312,6 +331,12 @@ def test_a_bad_window_is_explained(busy, window, words):
     with pytest.raises(ValueError, match=words):
         busy.plot(window=window)
     assert not plt.get_fignums()
+
+
+def test_a_pipelines_actions_share_a_key_for_each_kind():
+    names = [kind + number for kind in "FB" for number in ("0", "1", "2.1", "3")]
+    spans = [span(name, at, 1) for at, name in enumerate(names)]
+    assert [text.get_text() for text in trace_of(spans).plot().get_legend().texts] == ["B", "F"]
 
 
 def test_a_long_trace_is_drawn_as_shares_of_time():

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from collab.experiments.arguments import require_name
-
-if TYPE_CHECKING:
-    from collab.results import Result
+import collab
+from collab.arguments import require_name
 
 FOLDER = Path(__file__).parent
 
 
-def saved_gpu_run(name: str) -> Result:
+def saved_gpu_run(name: str) -> collab.Result:
     """A result that ships with collab: "roofline", "transports" or "nccl-tests".
 
     Its plot names the hardware, and the program that was measured, which need not be collab.
     """
-    from collab.results import load
-
     require_name("saved GPU run", str(name), sorted(path.stem for path in FOLDER.glob("*.json")))
-    return load(FOLDER / f"{name}.json")
+    return collab.load(FOLDER / f"{name}.json")

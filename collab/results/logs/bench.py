@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
 from collab.results import provenance, storage
 from collab.results.bandwidth import BandwidthResult, with_bandwidths
+from collab.results.curves import TEST_SETTINGS
 from collab.results.logs.text import Line, LogTable, is_number
 from collab.results.result import Result
 
@@ -56,6 +59,7 @@ def format_table(result: Result) -> str:
         rows = with_bandwidths(curve.rows)
         facts = {name: kind(rows[name].iloc[0]) for name, kind in _CURVE.items()}
         facts |= {name: True for name in _FLAGS if rows[name].any()}
+        facts |= {name: curve.key[name] for name in TEST_SETTINGS if pd.notna(curve.key.get(name))}
         lines += ["#", f"# Test: {_json(facts)}"]
         if facts["link"]:
             lines.append("# The link is emulated.")
@@ -112,6 +116,7 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
             stated = _object_in(line, _CURVE)
             facts = {name: stated[name] for name in _CURVE}
             facts |= {name: bool(stated.get(name)) for name in _FLAGS}
+            facts |= {name: stated[name] for name in TEST_SETTINGS if name in stated}
             table = LogTable(TOOL, line.number, facts["collective"], facts["world_size"])
             table.meta = {"environment": environment} | ({"model": True} if facts["model"] else {})
         elif table and line.text.startswith(_FOOTER):

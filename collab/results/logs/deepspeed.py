@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from collab.results.logs.text import Line, LogTable, collective_named, is_number
+from collab.results.provenance import DEEPSPEED
 
-TOOL = "DeepSpeed"
 _OPERATION = re.compile(r"([A-Za-z_]\w*)?\s*(?:\|?\s*\[Caller Func: ([^\]]*)\])?")
 _ROW = re.compile(r"(\d+(?:\.\d+)?)\s?([KMGTP]?)B(?:\s+|$)(.*)")
 _POWERS = ("", "K", "M", "G", "T", "P")
@@ -33,7 +33,7 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
                 raise line.error("this row does not fit a DeepSpeed summary")
             collective = collective_named(heading[1]) or heading[1]
             table = found.setdefault(
-                collective, LogTable(TOOL, line.number, collective, sized_by_piece=_BY_PIECE)
+                collective, LogTable(DEEPSPEED, line.number, collective, sized_by_piece=_BY_PIECE)
             )
             table.rows.append(
                 {
@@ -52,4 +52,4 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
     yield from found.values()
     if header:
         problem = f"line {header.number}: the table is cut short, 0 rows in"
-        yield LogTable(TOOL, header.number, problems=[problem])
+        yield LogTable(DEEPSPEED, header.number, problems=[problem])

@@ -1,7 +1,7 @@
 """Settling which collective a table timed, and on how many ranks, without guessing."""
 
 from collab.costs.bandwidth import bus_factor
-from collab.results.logs.text import LogTable
+from collab.results.logs.text import LogTable, collective_within
 
 # Past this, the printed digits of busbw / algbw could not single out a rank count anyway.
 _MOST_RANKS_TO_DEDUCE = 1024
@@ -21,14 +21,41 @@ def _agrees(table: LogTable, collective: str, world_size: int) -> bool:
     return not (factor < low or factor > high)
 
 
+def _readings(
+    table: LogTable, collective: str | None, world_size: int | None
+) -> list[tuple[str, int]]:
+    """The collectives and rank counts that the table's layout and its busbw allow."""
+    names = [collective] if collective else table.candidates
+    counts = [world_size] if world_size else [*range(1, _MOST_RANKS_TO_DEDUCE + 1), 2**30]
+    return [(name, n) for name in names for n in counts if _agrees(table, name, n)]
+
+
+def _options(table: LogTable, world_size: int | None) -> list[str]:
+    """What a table could have timed; nothing if there is no telling."""
+    if table.collective:
+        return [table.collective]
+    readings = _readings(table, None, table.world_size or world_size)
+    return list(dict.fromkeys(name for name, _ in readings))
+
+
+def from_file_name(name: str, tables: list[LogTable], world_size: int | None) -> str | None:
+    """The collective in a file's name, if some table does not say its own and all could be it."""
+    collective = collective_within(name)
+    options = [_options(table, world_size) for table in tables]
+    needed = any(len(names) != 1 for names in options)
+    fits = all(
+        collective in names or not (table.collective or table.candidates)
+        for table, names in zip(tables, options, strict=True)
+    )
+    return collective if needed and fits else None
+
+
 def identify(table: LogTable, collective: str | None, world_size: int | None) -> tuple[str, int]:
     """What the log states, else what the caller gave, else the one reading that its rows allow."""
     collective, world_size = table.collective or collective, table.world_size or world_size
     options: list[str] = []
     if table.bus_ratio and not (collective and world_size):
-        names = [collective] if collective else table.candidates
-        counts = [world_size] if world_size else [*range(1, _MOST_RANKS_TO_DEDUCE + 1), 2**30]
-        readings = [(name, n) for name in names for n in counts if _agrees(table, name, n)]
+        readings = _readings(table, collective, world_size)
         options = list(dict.fromkeys(name for name, _ in readings))
         if len(options) == 1:
             collective = options[0]

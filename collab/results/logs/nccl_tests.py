@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from collab.results.logs.text import Line, LogTable, collective_named, is_number
+from collab.results.logs.text import Line, LogTable, collective_within, is_number
+from collab.results.provenance import NCCL_TESTS
 
-TOOL = "nccl-tests"
 _HEADER = re.compile(r"#?\s*(size\s+count|bytes\s+N)\s+type\s.*time\s+algbw\s+busbw")
 _RESULT_COLUMN = re.compile(r"time|algbw|busbw|#wrong|error|res|i_\w+%?|timestamp")
 _ROW = re.compile(r"\d+\s+\d+(\s+[a-z]|$)")
@@ -18,6 +18,9 @@ _DEVICE = re.compile(
 )
 _DEBUG = re.compile(r":\d+:\d+ \[\d+\] (\S+ )?NCCL (INFO|WARN|TRACE)")
 _LAST_FIELD = re.compile(r"sum|prod|min|max|avg|none|float|half|double|N/A|-?[\d.]+(e[-+]\d\d)?|")
+# "rccl-tests: Version" has lost its first word by now, which looks like a launcher's prefix.
+_AMD = re.compile(r"^Version \S+$|RCCL version|\] AMD ")
+_WITHOUT_FORMULA = ("hypercube",)
 # By whether a row names a reduction, and a root. The sendrecv test prints "sum".
 _CANDIDATES = {
     (True, True): ("reduce",),
@@ -32,6 +35,7 @@ class _Preamble:
     """What is printed before a table."""
 
     seen: bool = False
+    amd: bool = False
     name: str | None = None
     devices: dict[int, tuple[str, str, str]] = field(default_factory=dict)
     logged_sizes: set[int] = field(default_factory=set)
@@ -48,11 +52,12 @@ class _Preamble:
         if not self.devices:
             return {}
         _, hosts, gpus = zip(*self.devices.values(), strict=True)
-        return {"device": "cuda", "gpu": " and ".join(dict.fromkeys(gpus)), "hosts": len({*hosts})}
+        device = "rocm" if self.amd else "cuda"
+        return {"device": device, "gpu": " and ".join(dict.fromkeys(gpus)), "hosts": len({*hosts})}
 
 
 def _without_debug(text: str, hosts: set[str]) -> str:
-    """NCCL writes "host:pid:tid [gpu] NCCL INFO" wherever the cursor is, even within a row."""
+    """A line without NCCL's "host:pid:tid [gpu] NCCL INFO ...", which can begin within a row."""
     debug = _DEBUG.search(text) if "NCCL " in text else None
     if debug is None:
         return text.partition("NCCL version")[0].strip()
@@ -82,7 +87,7 @@ class _Table:
         self.width = len(self.results) + self.results.count("timestamp")
         self.per_second = 1e3 if names[0] == "bytes" else 1e6
         self.preamble = preamble
-        self.found = LogTable(TOOL, header.number, bus_ratio=(0, math.inf))
+        self.found = LogTable(NCCL_TESTS, header.number, bus_ratio=(0, math.inf), ascending=True)
         self.partial: Line | None = None
 
     def take(self, line: Line) -> None:
@@ -107,13 +112,14 @@ class _Table:
         if self.partial:
             return
         values = rest[: len(self.results) - self.results.count("timestamp")]
-        if not (all(map(is_number, rest[:3])) and is_number(root)) or (
+        if not (all(map(is_number, rest[:3])) and re.fullmatch(r"-?\d{1,9}", root)) or (
             len(rest) > self.width and is_number(rest[self.width])
         ):
             raise line.error("this row does not match the columns of its nccl-tests table")
         size, seconds = int(words[0]), float(rest[0]) / self.per_second
         found = self.found
-        found.rows.append({"bytes": size, "seconds": seconds, "dtype": words[2]})
+        settings = {"dtype": words[2], "redop": reduction, "root": int(root)}
+        found.rows.append({"bytes": size, "seconds": seconds, **settings})
         checks = [v for name, v in zip(self.results, values, strict=False) if name == "#wrong"]
         if any(is_number(check) and float(check) > 0 for check in checks):
             found.problems.append(f"line {line.number}: nccl-tests found wrong values")
@@ -140,12 +146,13 @@ class _Table:
             if not found.rows or (ending == "none" and preamble.seen):
                 stop = f"the table is cut short, {len(found.rows)} rows in"
                 found.problems.append(f"line {last.number}: {stop}")
-        if preamble.name:
-            found.collective = collective_named(preamble.name) or preamble.name
+        if preamble.name:  # the program's, which may have been renamed to anything
+            others = (name for name in _WITHOUT_FORMULA if name in preamble.name)
+            found.collective = collective_within(preamble.name) or next(others, None)
         found.world_size = preamble.world_size()
         found.meta = {"environment": preamble.environment()}
         for row in found.rows:
-            row["transport"] = "nccl"
+            row["transport"] = "rccl" if preamble.amd else "nccl"
         return found
 
 
@@ -173,7 +180,9 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
             else:
                 table.take(line._replace(text=text))
         if name or (opening and preamble.seen):  # the test before may have died without a table
-            preamble = _Preamble(name=name[1].removesuffix("_perf") if name else None)
+            preamble = _Preamble(name=name[1].rpartition("/")[2] if name else None)
+        if (preamble.seen or device) and _AMD.search(text):
+            preamble.amd = True
         if opening:
             preamble.seen = True
         elif device:
@@ -185,4 +194,4 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
         yield table.finish(lines[-1], "none")
     elif preamble.seen or preamble.name:
         problem = f"line {lines[-1].number}: the log is cut short before a test's table"
-        yield LogTable(TOOL, lines[-1].number, problems=[problem])
+        yield LogTable(NCCL_TESTS, lines[-1].number, problems=[problem])

@@ -4,34 +4,48 @@ import math
 import re
 from collections.abc import Iterator
 
+from collab.costs.bandwidth import PIECEWISE
 from collab.results.logs.text import Line, LogTable, collective_named, is_number
+from collab.results.provenance import OSU
 
-TOOL = "OSU"
 _TITLE = re.compile(r"#?\s*OSU\s+(\S+)\s+(.*?)\s*Test\b")
 _HEADER = re.compile(r"#?\s*(Size\s.*(\(us\)|MB/s)|Avg Latency\s?\(us\))")
 _HEADING = re.compile(
     r"Size|Iterations|Validation|Messages/s|MB/s|Transmit Size|[A-Z][\w .-]*?\((?:us|%|MB/s)\)"
 )
 _TIMES = ("Pure Comm.(us)", "Avg Latency(us)", "Latency(us)")
-_POINT_TO_POINT = {"Latency": "send", "Bandwidth": "send", "Bi-Directional Bandwidth": "sendrecv"}
-_BY_PIECE = ("allgather", "allgatherv", "alltoall", "gather", "scatter")
+_DATATYPE = re.compile(r"#?\s*Datatype: MPI_(\w+)")
+_POINT_TO_POINT = {"latency": "send", "bandwidth": "send", "bi-directional bandwidth": "sendrecv"}
+_MANNER = re.compile(r"non-blocking|persistent")
+_BY_PIECE = tuple(name for name in PIECEWISE if name != "reduce_scatter")
 
 
 def _start(header: Line, title: re.Match[str] | None) -> LogTable:
-    table = LogTable(TOOL, header.number, sized_by_piece=_BY_PIECE)
+    table = LogTable(OSU, header.number, sized_by_piece=_BY_PIECE)
     if title is None:
         return table
-    test = " ".join(title[2].split())
-    if test in _POINT_TO_POINT:
+    test = " ".join(title[2].lower().split())
+    if title[1].startswith("MPI_"):  # one-sided, as in "OSU MPI_Put Latency Test"
+        test = f"{title[1]} {test}"
+    elif test in _POINT_TO_POINT:
         table.collective, table.world_size = _POINT_TO_POINT[test], 2
     else:
-        name = re.sub(r"Non-blocking|Personalized Exchange|Latency", "", test)
+        name = re.sub(r"personalized exchange|latency", "", _MANNER.sub("", test))
         table.collective = collective_named(name)
-        if table.collective is None:
-            table.problems.append(f"line {header.number}: OSU's {test} test is not supported")
-    if "Bandwidth" in test:
+    if table.collective is None:
+        table.problems.append(f"line {header.number}: OSU's {test} test is not supported")
+    if "bandwidth" in test:
         table.meta["notes"] = ["OSU's bandwidth test keeps many messages in flight"]
     return table
+
+
+def _settings(title: re.Match[str] | None) -> dict[str, str]:
+    """What a title such as "OSU NCCL-CUDA Non-blocking Allreduce Latency Test" says of its rows."""
+    if title is None:
+        return {"transport": "mpi"}
+    manner = _MANNER.search(title[2].lower())
+    library = title[1].partition("-")[0].lower()
+    return {"transport": library} | ({"manner": manner[0]} if manner else {})
 
 
 def _row(line: Line, headings: list[str], table: LogTable, decimals: int) -> dict[str, float]:
@@ -73,10 +87,12 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
     """Every OSU table in the lines."""
     found: list[LogTable] = []
     headings: list[str] = []
-    title, decimals = None, 2
+    title, decimals, settings = None, 2, _settings(None)
     for line in lines:
         if new_title := _TITLE.match(line.text):
-            title, headings = new_title, []
+            title, headings, settings = new_title, [], _settings(new_title)
+        elif datatype := _DATATYPE.match(line.text):
+            settings["dtype"] = datatype[1].lower()
         elif _HEADER.match(line.text):
             found.append(_start(line, title))
             spaced = " ".join(line.text.split())
@@ -88,9 +104,8 @@ def tables(lines: list[Line]) -> Iterator[LogTable]:
         elif headings and "algbw" in line.text:  # another tool's table follows
             headings = []
         elif headings and _is_row(line, headings):
-            transport = "nccl" if title and "NCCL" in title[1] else "mpi"
             row = _row(line, headings, found[-1], decimals)
-            found[-1].rows.append({**row, "transport": transport})
+            found[-1].rows.append({**row, **settings})
             decimals = _decimals(line.text.split()[len(headings) - 1])
     for table in found:
         if not table.rows and not table.problems:

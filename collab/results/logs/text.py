@@ -1,13 +1,13 @@
 """A log file as clean, numbered lines, and the tables that readers find in them."""
 
-import codecs
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from collab.costs import format_bytes
-from collab.costs.formulas import FORMULAS
+from collab.costs.collectives import FORMULAS
 
 LARGEST_FILE = 64 * 2**20
 _LONGEST_LINE = 10_000
@@ -21,13 +21,15 @@ _PREFIXES = re.compile(
     ))*+""",
     re.VERBOSE,
 )
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _ALIASES = {
     "bcast": "broadcast",
     "allgatherintotensor": "allgather",
     "reducescattertensor": "reduce_scatter",
     "reducescatterblock": "reduce_scatter",
     "alltoallsingle": "alltoall",
-    "alltoallv": "alltoall",
+    "alltoallw": "alltoallv",
+    "reducescatterv": "reduce_scatter",
     "gatherv": "gather",
     "scatterv": "scatter",
     "inferenceallreduce": "allreduce",
@@ -64,6 +66,8 @@ class LogTable:
     # What the table's layout allows, and the range of busbw / algbw that its digits allow.
     candidates: tuple[str, ...] = ()
     bus_ratio: tuple[float, float] | None = None
+    # Whether the tool's sizes only rise, so that a smaller one begins another run.
+    ascending: bool = False
     meta: dict[str, Any] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
@@ -74,23 +78,24 @@ def collective_named(name: str) -> str | None:
     return _ALIASES.get(re.sub(r"(perf|perfmpi|base|coalesced|fn)$", "", letters))
 
 
+def collective_within(name: str) -> str | None:
+    """The one collective in a file's or a program's name, such as "all_gather_output.dat.1"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("all2all", "alltoall")
+    words, found = re.findall(r"[a-z]+", spaced), set()
+    while words:
+        # The most words first, or "all_reduce" would be a reduce. OSU has an "iallreduce".
+        joined = {count: "".join(words[:count]) for count in (3, 2, 1)}
+        named = {n: collective_named(re.sub(r"^(nccl|rccl|i)", "", w)) for n, w in joined.items()}
+        taken = next((count for count, collective in named.items() if collective), 1)
+        found.add(named[taken])
+        del words[:taken]
+    found.discard(None)
+    return found.pop() if len(found) == 1 else None
+
+
 def is_number(word: str) -> bool:
     """Whether `word` is a number as C prints one."""
     return bool(re.fullmatch(r"-?(\d{1,20}(\.\d*)?(e[-+]?\d{1,2})?|inf|nan)", word))
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return content.decode("utf-32", "replace")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    start = content[:2000]
-    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if start[high::2].count(0) > len(start) / 4 > start[low::2].count(0):
-            return content.decode(encoding, "replace")
-    if content.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        raise ValueError("it is compressed; unpack it first")
-    return content.decode("utf-8", "replace")
 
 
 def read_lines(path: Path) -> list[Line]:
@@ -105,7 +110,11 @@ def read_lines(path: Path) -> list[Line]:
         content = file.read() if size and path.is_file() else file.read(LARGEST_FILE + 1)  # a pipe
     if len(content) > LARGEST_FILE:
         raise too_large
-    text = _COLOUR_CODES.sub("", _decode(content)).replace("\ufeff", "").replace("\0", "")
+    if content.startswith(_COMPRESSED):
+        raise ValueError("it is compressed; unpack it first")
+    content = re.sub(rb"\A\0{4,}", b"", content)  # the hole in a log that was emptied while open
+    text = content.decode(json.detect_encoding(content), "replace")  # UTF-8, -16 or -32
+    text = _COLOUR_CODES.sub("", text).replace("\ufeff", "").replace("\0", "")
     text = re.sub(r"[\u00a0\u2000-\u200a\u202f]", " ", text)  # as copied from a web page
     raw = re.split(r"\r?\r?\n|\r", text)
     lines = []

@@ -8,16 +8,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from collab.arguments import require_choice
 from collab.costs import Link, format_seconds
 from collab.costs.bandwidth import bus_factor
 from collab.costs.units import format_bandwidth
 from collab.results import provenance
-from collab.results.bandwidth import WORDING, BandwidthResult
-from collab.results.curves import Curve
+from collab.results.curves import WORDING, Curve, bandwidth_curves
 from collab.results.fitting import Fit, fit_curve
-from collab.results.logs import TOOLS
 from collab.results.plots.colours import GREY, line_styles, without_needless_marker
-from collab.results.plots.frame import Frame, bytes_along_x, check_choice, literal, log_ticks
+from collab.results.plots.frame import Frame, bytes_along_x, literal, log_ticks
+from collab.results.provenance import Meta
 
 X_LABELS = {"bytes": "Message size (bytes)", "world_size": "Ranks"}
 Y_LABELS = {
@@ -71,8 +71,8 @@ def _draw_curve(
         ax.plot(slow.index, slow, markersize=8, **hollow)
 
 
-def _colour_name(curve: Curve, meta: provenance.Meta) -> str:
-    if curve.key["method"] not in TOOLS:
+def _colour_name(curve: Curve, meta: Meta) -> str:
+    if curve.key["method"] not in provenance.TOOLS:
         return str(curve.key["method"])
     # A tool's name is not a method, so a log's colour goes by what it timed and where.
     return f"{curve.key.get('source', provenance.default_name(meta))} {curve.key['collective']}"
@@ -102,7 +102,7 @@ def _notes(table: pd.DataFrame, y: str, fits: list[Fit]) -> list[str]:
     emulated = ((table["link"] != "") & ~table["model"]).any()
     one_rank = (table["world_size"] == 1).any()
     spread = (table["seconds_high"] > table["seconds_low"]).any()
-    predicted = table["model"].any()
+    predicted = (table["model"] & table["rounds"].notna()).any()  # a machine counts no rounds
     equivalent = (
         f"For {compressed}, bandwidth is uncompressed-equivalent: original bytes over time."
     )
@@ -118,24 +118,23 @@ def _notes(table: pd.DataFrame, y: str, fits: list[Fit]) -> list[str]:
 
 
 def _chosen(
-    result: BandwidthResult, x: str | None, y: str | None, model: bool
+    table: pd.DataFrame, meta: Meta, x: str | None, y: str | None, model: bool
 ) -> tuple[pd.DataFrame, list[Curve], str, str]:
     """The rows and curves that can be drawn, and the axes with their defaults filled in."""
-    table = result.complete_table()
     scaling = table["world_size"].nunique() > table["bytes"].nunique()
     x = x or ("world_size" if scaling and not model else "bytes")
     y = y or ("algbw" if (table["world_size"] == 1).any() else "busbw")
-    check_choice("x", x, ["bytes"] if model else X_LABELS)
-    check_choice("y", y, Y_LABELS)
+    require_choice("x", x, ["bytes"] if model else X_LABELS)
+    require_choice("y", y, Y_LABELS)
     table = _drawable(table, y)
     if table.empty:
         raise ValueError(f"nothing to draw: no row has a size, a time and a {y} above zero")
-    return table, BandwidthResult(table, result.meta).curves(along=x), x, y
+    return table, bandwidth_curves(table, meta, along=x), x, y
 
 
-def finding(result: BandwidthResult, x: str | None, y: str | None, model: bool) -> str:
+def finding(table: pd.DataFrame, meta: Meta, x: str | None, y: str | None, model: bool) -> str:
     """Each curve's peak bandwidth, or its time at both ends."""
-    _, curves, x, y = _chosen(result, x, y, model)
+    _, curves, x, y = _chosen(table, meta, x, y, model)
     at, figures = WORDING[x], []
     for curve in curves:
         rows = curve.rows
@@ -153,7 +152,8 @@ def finding(result: BandwidthResult, x: str | None, y: str | None, model: bool) 
 
 
 def draw(
-    result: BandwidthResult,
+    table: pd.DataFrame,
+    meta: Meta,
     ax: Axes | None,
     *,
     x: str | None,
@@ -162,12 +162,12 @@ def draw(
     footnote: bool,
 ) -> Axes:
     """See `BandwidthResult.plot`."""
-    table, curves, x, y = _chosen(result, x, y, model)
+    table, curves, x, y = _chosen(table, meta, x, y, model)
     fits = {curve: fit_curve(curve) for curve in curves if model and not curve.key["model"]}
 
     frame = Frame(ax)
     ax = frame.ax
-    names = [_colour_name(curve, result.meta) for curve in curves]
+    names = [_colour_name(curve, meta) for curve in curves]
     for curve, style in zip(curves, line_styles(ax, names), strict=True):
         _draw_curve(ax, curve, x, y, style, fits.get(curve))
     links = [link for link in table["link"].unique() if link]
@@ -187,5 +187,5 @@ def draw(
     slow.set_label("machine slower than the link")
     frame.legend(keys if table["link_kept_up"].all() else [*keys, slow])
     if footnote:
-        frame.footnote([*provenance.describe(result.meta), *_notes(table, y, [*fits.values()])])
+        frame.footnote([*provenance.describe(meta), *_notes(table, y, [*fits.values()])])
     return ax

@@ -9,9 +9,9 @@ from matplotlib.lines import Line2D
 
 from collab.costs import format_bytes
 from collab.results import provenance
-from collab.results.buckets import BucketResult
 from collab.results.plots.colours import GREY, VERMILION, line_styles
 from collab.results.plots.frame import Frame, bytes_along_x, literal
+from collab.results.provenance import Meta
 
 _APART: dict[str, Any] = {"linestyle": ":", "linewidth": 1.5}
 _ALONE: dict[str, Any] = {"color": GREY, "linestyle": "-", "linewidth": 1.2}
@@ -30,7 +30,7 @@ def _draw_curve(frame: Frame, rows: pd.DataFrame, name: str, style: dict[str, An
 
 
 def _count_buckets(frame: Frame, table: pd.DataFrame) -> bool:
-    """Along the bottom, if the curves agree on the counts."""
+    """Write the number of buckets along the bottom, unless curves disagree. True if written."""
     counts = table[["bucket_bytes", "buckets"]].drop_duplicates()
     if counts["bucket_bytes"].duplicated().any():
         return False
@@ -41,9 +41,8 @@ def _count_buckets(frame: Frame, table: pd.DataFrame) -> bool:
     return True
 
 
-def draw(result: BucketResult, ax: Axes | None, *, footnote: bool) -> Axes:
-    """See `BucketResult.plot`."""
-    table = result.summary()
+def draw(table: pd.DataFrame, meta: Meta, ax: Axes | None, *, footnote: bool) -> Axes:
+    """See `BucketResult.plot`. `table` is its summary."""
     frame = Frame(ax)
     ax = frame.ax
     bytes_along_x(ax)
@@ -67,14 +66,12 @@ def draw(result: BucketResult, ax: Axes | None, *, footnote: bool) -> Axes:
     ax.set_ylim(0, 1.3 * ax.get_ylim()[1])  # room for the legend
     ax.set_xlabel("Bucket size" + " (above the axis: how many buckets)" * counted)
     ax.set_ylabel("Time of backward() (ms)")
-    workload, links = provenance.shared_setting(result.meta, "workload"), table["link"].unique()
+    workload = provenance.shared_setting(meta, "workload")
     title = f"Buckets for {workload}" if workload else "Buckets"
-    if any(links):
-        title += f", on an emulated link of {links[0]}" if len(links) == 1 else ", emulated links"
-    frame.title(title)
+    frame.title(title + provenance.on_links(table["link"]))
     frame.legend(keys)
     if footnote:
-        notes = provenance.describe(result.meta)
+        notes = provenance.describe(meta)
         notes.append("Dotted: the sum of the backward pass and its buckets, each timed alone.")
         if not table["link_kept_up"].all():
             notes.append("At some sizes the machine was slower than the link, and set the pace.")

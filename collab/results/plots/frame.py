@@ -1,8 +1,9 @@
 """What every plot shares: its figure, axes, legend and footnote."""
 
+import math
 import re
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,16 +19,13 @@ from matplotlib.transforms import IdentityTransform
 from collab.costs import format_bytes
 from collab.results.plots.styles import STYLES, exporting
 
+# A sentence with one of these stays on a picture, whatever else is left to its caption.
+_CAVEAT = re.compile(r"emulat|modelled|predict|simulat|not a measurement|stated wait|^model:", re.I)
+
 
 def literal(text: object) -> str:
     """`text` in the form that matplotlib shows as written, not as mathematics."""
     return str(text).replace("$", r"\$")
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    """Refuse an option's value unless it is one of `choices`."""
-    if value not in list(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def labelled_lines(ax: Axes) -> list[Line2D]:
@@ -134,19 +132,40 @@ class Frame:
         handles = [*labelled_lines(self.ax), *keys]
         labels = [str(handle.get_label()) for handle in handles]
         wrapped = [textwrap.fill(label, 38, break_long_words=len(label) > 80) for label in labels]
-        room = 5 if self._style.type_size else 6  # lines; an export's type is larger for its page
-        too_long = sum(label.count("\n") + 1 for label in wrapped) > room
+        most_lines = 5 if self._style.type_size else 6  # an export's type is larger for its page
+        too_long = sum(label.count("\n") + 1 for label in wrapped) > most_lines
         beside = self.owns_figure and (outside or too_long)
         place: dict[str, Any] = {"loc": "best"}
-        if beside:
+        if self.owns_figure and self._style.printed and (outside or len(labels) > 3):
+            wrapped = [textwrap.fill(label, 48) for label in labels]
+            place = self._above(wrapped)
+        elif beside:
             place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "frameon": False}
             needed = sum(label.count("\n") + 1.4 for label in wrapped) * self.size / 72 + 1.5
             self.resize(12, min(max(self._height, needed), 40))
-        # Older matplotlib drops a label that starts with "_", so the texts are set afterwards.
-        legend = self.ax.legend(
-            handles, ["x"] * len(handles), fontsize=self.size - 2, handlelength=2.8, **place
+        self.place_legend(handles, wrapped, fontsize=self.size - 2, handlelength=2.8, **place)
+
+    def _above(self, labels: list[str]) -> dict[str, Any]:
+        """A legend in full rows over the plot, where a title would be. It leaves no gap."""
+        size, figure = self.size - 2, self.ax.figure
+        # Each label also needs about eight letters' room, for its line and a gap.
+        widths = np.array([max(map(len, label.split("\n"))) + 8 for label in labels])
+        room = _letters(figure.bbox.width * 72 / figure.dpi - 4 * size, size)
+        fitting = (
+            count
+            for count in range(len(labels), 1, -1)
+            if sum(column.max() for column in np.array_split(widths, count)) <= room
         )
-        for text, label in zip(legend.get_texts(), wrapped, strict=True):
+        rows = math.ceil(len(labels) / next(fitting, 1))
+        self.resize(9, min(self._height + max(rows - 2, 0) * 0.28, 40))
+        place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0.1}
+        gaps = {"columnspacing": 1, "handletextpad": 0.4, "labelspacing": 0.25, "borderpad": 0.1}
+        return place | gaps | {"ncols": math.ceil(len(labels) / rows), "frameon": False}
+
+    def place_legend(self, handles: Sequence[Artist], labels: Iterable[str], **look: Any) -> None:
+        # matplotlib drops a label that starts with "_", so the texts are set afterwards.
+        legend = self.ax.legend(handles, ["x"] * len(handles), **look)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(label)
 
     def footnote(self, sentences: Iterable[str]) -> None:
@@ -157,6 +176,48 @@ class Frame:
             self.bottom.add_artist(note)
         note.sentences = list(dict.fromkeys([*note.sentences, *filter(None, sentences)]))
         note.rewrap()
+
+
+def headline(ax: Axes, text: str) -> None:
+    """Put `text` over the figure. The plot's title stays, as it says what is only modelled."""
+    figure: Any = ax.figure
+    own = float(ax.title.get_fontsize())
+    size = 1.3 * own
+    columns = _letters(figure.get_figwidth() * 72, 1.2 * size)  # bold letters are wider
+    wrapped = "\n".join(textwrap.fill(line, columns) for line in text.splitlines())
+    figure.suptitle(literal(wrapped), fontsize=size, fontweight="bold")
+    ax.title.set_fontsize(0.85 * own)
+
+
+def label_axes(ax: Axes, xlabel: object, ylabel: object) -> None:
+    """Replace the labels that are not None. Stacked panels have their x label at the bottom."""
+    if xlabel is not None:
+        panels = ax.get_shared_x_axes().get_siblings(ax)
+        next(filter(Axes.get_xlabel, panels), ax).xaxis.label.set_text(literal(xlabel))
+    if ylabel is not None:
+        ax.yaxis.label.set_text(literal(ylabel))
+
+
+def leave_to_caption(ax: Axes, small_print: bool) -> None:
+    """Take away the title, and perhaps the small print, but for what is emulated or modelled."""
+    figure: Any = ax.figure
+    notes = figure.findobj(Footnote)
+    for note in notes if small_print else ():
+        sentences = re.split(r"(?<=\.) ", " ".join(note.sentences))
+        note.sentences = list(filter(_CAVEAT.search, sentences))
+        note.set_visible(bool(note.sentences))
+    if any(panel.get_title() for panel in figure.axes if panel is not ax):
+        return  # these name the panels
+    title = " ".join(ax.get_title().replace(r"\$", "$").split())
+    ax.title.set_text("")
+    said = " ".join(sentence for note in notes for sentence in note.sentences).lower()
+    if any(word.rstrip(":") not in said for word in _CAVEAT.findall(title.lower())):
+        if not notes:
+            panels = ax.get_shared_x_axes().get_siblings(ax)
+            bottom = next(filter(Axes.get_xlabel, panels), ax)
+            notes = [bottom.add_artist(Footnote(bottom, 7, to_the_edge=True))]
+        notes[0].sentences.insert(0, f"{title}.")
+        notes[0].set_visible(True)
 
 
 class _RoundLogLocator(ticker.LogLocator):
@@ -188,8 +249,8 @@ class _ByteLocator(ticker.Locator):
     def __call__(self) -> Any:
         axis: Any = self.axis
         low, high = np.log2(np.maximum(sorted(axis.get_view_interval()), 1))
-        room = max(2, axis.get_tick_space() * 0.55)
-        stride = next((step for step in (1, 2, 5, 10) if (high - low) / step <= room), 20)
+        most_ticks = max(2, axis.get_tick_space() * 0.55)
+        stride = next((step for step in (1, 2, 5, 10) if (high - low) / step <= most_ticks), 20)
         return 2.0 ** np.arange(np.ceil(low / stride) * stride, high + 1e-9, stride)
 
 

@@ -1,15 +1,16 @@
 """Each ZeRO stage's memory and traffic as bars, with the formulas marked across them."""
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from collab.results import provenance
-from collab.results.memory import MemoryResult
 from collab.results.plots.colours import BLACK, BLUE, GREEN, GREY, ORANGE
 from collab.results.plots.frame import Frame
+from collab.results.provenance import Meta
 
 _STAGES = {
     0: ("stage 0: no shards", GREY),
@@ -21,8 +22,8 @@ _GROUP_WIDTH = 0.8
 _PALE = 0.25
 
 
-def draw(result: MemoryResult, ax: Axes | None, *, footnote: bool) -> Axes:
-    table = result.against_formulas()
+def draw(table: pd.DataFrame, meta: Meta, ax: Axes | None, *, footnote: bool) -> Axes:
+    """See `MemoryResult.plot`. `table` has the formulas' columns."""
     if table.duplicated(["stage", "world_size"]).any():
         raise ValueError(
             "a stage is here twice for one rank count: choose one with .where(source=...)"
@@ -50,17 +51,17 @@ def draw(result: MemoryResult, ax: Axes | None, *, footnote: bool) -> Axes:
     bottom.set_xlabel("Ranks")
     top.set_ylabel(f"Memory of a rank ({name})")
     bottom.set_ylabel(f"Sent in a step ({name})")
-    top.margins(y=0.25)  # room for the legend
+    top.margins(y=0.3)  # room for the legend
     for panel in (top, bottom):
         panel.set_ylim(bottom=0)
         panel.grid(False, axis="x")
-    workload = provenance.shared_setting(result.meta, "workload")
+    workload = provenance.shared_setting(meta, "workload")
     frame.title("ZeRO: memory for bandwidth" + (f", on {workload}" if workload else ""))
     peak = Patch(facecolor=to_rgba(GREY, _PALE), label="peak of the step")
     handles = [*keys, peak, Line2D([], [], color=BLACK, linewidth=2, label="formula")]
     top.legend(handles=handles, loc="upper center", ncols=3, fontsize=frame.size - 2, frameon=False)
     if footnote:
-        gauge = provenance.shared_setting(result.meta, "gauge")
+        gauge = provenance.shared_setting(meta, "gauge")
         how = f"Solid bars: growth of the {gauge or 'memory in use'} at the end of backward."
-        frame.footnote([how, *provenance.describe(result.meta)])
+        frame.footnote([how, *provenance.describe(meta)])
     return top

@@ -6,22 +6,20 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
+from matplotlib.transforms import offset_copy
 
-from collab.costs import format_seconds
-from collab.costs.units import format_bandwidth
+from collab.costs.units import format_gbit
 from collab.results import provenance
 from collab.results.plots.colours import GREY, line_styles
 from collab.results.plots.frame import Frame, literal
-from collab.results.step_time import StepTimeResult
+from collab.results.plots.styles import in_print
+from collab.results.provenance import Meta
 
 _GROUP_WIDTH = 0.8  # of the least distance between two links
 _COMPUTE = "#d5d5d5"
-
-
-def _speed(gbit_s: float) -> str:
-    return format_bandwidth(float(f"{gbit_s:.3g}") * 1e9 / 8, bits=True)
 
 
 def _looks(part: str, colour: str) -> dict[str, Any]:
@@ -34,8 +32,11 @@ def _looks(part: str, colour: str) -> dict[str, Any]:
     return looks[part] | {"linewidth": 1.2}
 
 
-def _draw_bars(frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], colour: str) -> None:
+def _draw_bars(
+    frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], style: dict[str, Any], many: bool
+) -> None:
     """`edges` are the bars' sides, as multiples of the link's speed on the logarithmic axis."""
+    colour = style["color"]
     speed, kept_up = rows["link_gbit_s"].to_numpy(), rows["link_kept_up"].to_numpy()
     parts = {
         "compute": rows["compute_seconds"].to_numpy(),
@@ -50,11 +51,16 @@ def _draw_bars(frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], col
             place = (left[some], 1e3 * seconds[some], (right - left)[some], top[some])
             frame.ax.bar(*place, align="edge", gid=part, **_looks(part, colour))
         top += 1e3 * seconds
-    for x, total in zip(np.sqrt(left * right), top, strict=True):
+    middle = np.sqrt(left * right)
+    if in_print():  # a marker on each bar names its method without colour
+        above = offset_copy(frame.ax.transData, frame.ax.figure.figure, y=4.5, units="points")
+        frame.ax.scatter(middle, top, 14, colour, marker=style["marker"], transform=above)
+    for x, total in zip(middle, top, strict=True):
         frame.ax.annotate(
             f"{total:,.0f}" if total >= 10 else f"{total:.2g}",
             (x, total),
-            (0, 2),
+            (0, 9 if in_print() else 2),
+            rotation=90 * many,
             textcoords="offset points",
             ha="center",
             va="bottom",
@@ -62,9 +68,12 @@ def _draw_bars(frame: Frame, rows: pd.DataFrame, edges: tuple[float, float], col
         )
 
 
-def _mark_break_even(frame: Frame, speed: float, colour: str) -> None:
+def _mark_break_even(frame: Frame, speed: float, style: dict[str, Any]) -> None:
+    colour = style["color"]
     earlier = [np.asarray(line.get_xdata())[0] for line in frame.ax.get_lines()]
-    frame.ax.axvline(speed, color=colour, linestyle="--", zorder=0.8)
+    marked = {"linewidth": 0.6, "marker": style["marker"], "markevery": [1], "markersize": 4}
+    look: dict[str, Any] = marked | {"ymax": 0.97} if in_print() else {}
+    frame.ax.axvline(speed, color=colour, linestyle="--", zorder=0.8, **look)
     if any(1 / 1.4 < speed / other < 1.4 for other in earlier):
         return  # the two labels would lie on each other
     frame.ax.annotate(
@@ -81,30 +90,17 @@ def _mark_break_even(frame: Frame, speed: float, colour: str) -> None:
     )
 
 
-def _verdict(break_even: float) -> str:
-    if 0 < break_even < np.inf:
-        return f"pays below {_speed(float(f'{break_even:.2g}'))}"
-    return "pays on any link" if break_even else "saves no bytes"
-
-
-def finding(result: StepTimeResult) -> str:
-    """The bars' heights on the slowest link, and the break-evens."""
-    table = result.complete_table()
-    rows = table[table["link_gbit_s"] == table["link_gbit_s"].min()]
-    speed = rows["link_gbit_s"].iloc[0]
-    wire = rows["wire_seconds"].where(rows["link_kept_up"], rows["wire_bytes"] * 8e-9 / speed)
-    totals = zip(
-        rows["method"], rows["compute_seconds"] + rows["codec_seconds"] + wire, strict=True
-    )
-    steps = provenance.listed([f"{format_seconds(total)} with {name}" for name, total in totals])
-    verdicts = [f"{name} {_verdict(speed)}" for name, speed in result.break_even().items()]
-    against = f" Against {table['method'].iloc[0]}, {provenance.listed(verdicts)}."
-    return f"At {_speed(speed)} a step takes {steps}.{against if verdicts else ''}"
-
-
-def draw(result: StepTimeResult, ax: Axes | None, *, footnote: bool) -> Axes:
+def draw(
+    table: pd.DataFrame,
+    meta: Meta,
+    break_even: pd.Series,
+    verdicts: dict[Any, str],
+    doubts: list[str],
+    ax: Axes | None,
+    *,
+    footnote: bool,
+) -> Axes:
     """See `StepTimeResult.plot`."""
-    table, break_even = result.complete_table(), result.break_even()
     methods, speeds = list(table["method"].unique()), np.unique(table["link_gbit_s"])
     spacing = np.diff(np.log(speeds)).min(initial=np.log(10))
     edges = np.exp(np.linspace(-0.5, 0.5, len(methods) + 1) * _GROUP_WIDTH * spacing)
@@ -115,36 +111,39 @@ def draw(result: StepTimeResult, ax: Axes | None, *, footnote: bool) -> Axes:
     styles = line_styles(ax, [str(method) for method in methods])
     low, high = speeds[0] * np.exp(-0.55 * spacing), speeds[-1] * np.exp(0.55 * spacing)
     keys: list[Any] = []
+    many = len(table) > 20  # bars, whose figures then stand upright
     for index, (method, style) in enumerate(zip(methods, styles, strict=True)):
         sides = edges[index] * 1.01, edges[index + 1] / 1.01
-        _draw_bars(frame, table[table["method"] == method], sides, style["color"])
-        label = f"{method}: {_verdict(break_even[method])}" if index else str(method)
-        keys.append(Patch(color=style["color"], label=literal(label)))
+        _draw_bars(frame, table[table["method"] == method], sides, style, many)
+        label = f"{method}: {verdicts[method]}" if index else str(method)
+        key = {"color": style["color"], "label": literal(label)}
+        marked = Line2D([], [], linestyle="", marker=style["marker"], markersize=5, **key)
+        keys.append(marked if in_print() else Patch(**key))
         if index and low / 3 < break_even[method] < high * 3:
-            _mark_break_even(frame, break_even[method], style["color"])
+            _mark_break_even(frame, break_even[method], style)
             low, high = min(low, break_even[method] / 1.3), max(high, break_even[method] * 1.3)
 
     modelled = not table["link_kept_up"].all()
     parts = ["wire, modelled"] * modelled + ["wire", "codec", "compute"]
     keys += [Patch(label=part, **_looks(part, GREY)) for part in parts]
     ax.set_xlim(low, high)
-    ax.set_ylim(0, ax.get_ylim()[1] * 1.04)
-    ax.set_xticks(speeds, [_speed(speed) for speed in speeds])
+    ax.set_ylim(0, ax.get_ylim()[1] * (1.12 if many or in_print() else 1.04))
+    ax.set_xticks(speeds, [format_gbit(speed) for speed in speeds])
     ax.xaxis.set_minor_locator(NullLocator())
     ax.grid(False, axis="x")
     ax.set_xlabel("Emulated link")
     ax.set_ylabel("Time of one training step (ms)")
-    workload = provenance.shared_setting(result.meta, "workload")
+    workload = provenance.shared_setting(meta, "workload")
     frame.title(f"Where a step of {workload} goes" if workload else "Where a step goes")
     frame.legend(keys)
     if footnote:
-        notes = provenance.describe(result.meta)
+        notes = provenance.describe(meta)
         if modelled:
             notes.append("Hollow: the machine is slower than this link, so wire is bytes ÷ speed.")
         if ax.get_lines():
             notes.append(
-                f"Dashed: the break-even with {methods[0]}, worked out as bytes saved ÷ extra "
-                "codec time."
+                f"Dashed: the break-even with {methods[0]}, bytes saved ÷ extra codec and "
+                "compute time, or where the bars cross if that is elsewhere."
             )
-        frame.footnote(notes)
+        frame.footnote(notes + doubts)
     return ax

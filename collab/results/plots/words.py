@@ -21,7 +21,7 @@ def _plain(text: str) -> str:
     return " ".join(text.replace(r"\$", "$").split())
 
 
-def _sentences(*texts: str) -> str:
+def sentences(*texts: str) -> str:
     return " ".join(
         text if text.endswith((".", "?", "!")) else f"{text}." for text in texts if text
     )
@@ -48,21 +48,23 @@ def _layout(ax: Axes) -> str:
         "Horizontal": (x_label, ax.get_xscale()),
         "Vertical": (ax.get_ylabel(), ax.get_yscale()),
     }
-    return _sentences(*(f"{side} axis: {_axis(*axis)}" for side, axis in sides.items() if axis[0]))
+    return sentences(*(f"{side} axis: {_axis(*axis)}" for side, axis in sides.items() if axis[0]))
 
 
 def read(figure: Figure, ax: Axes, finding: str) -> Words:
     """The words for `figure`, whose main panel is `ax`."""
-    title = _plain(figure.get_suptitle() or ax.get_title())
+    headline, title = _plain(figure.get_suptitle()), _plain(ax.get_title())
     notes = [_plain(text) for note in figure.findobj(Footnote) for text in note.sentences]
     legend = ax.get_legend()
     keys = [_plain(text.get_text()) for text in legend.get_texts()] if legend else []
     others = [_plain(panel.get_ylabel()) for panel in figure.axes if panel is not ax]
-    alt_text = _sentences(
+    alt_text = sentences(
+        headline,
         f"{_form(ax)}: {title}" if title else _form(ax),
         _layout(ax),
         *(f"Another panel shows: {label}" for label in others if label),
         f"Legend: {provenance.listed(keys)}" if keys else "",
         _plain(finding),
     )
-    return Words(title, _sentences(title, _plain(finding), *dict.fromkeys(notes)), alt_text)
+    caption = sentences(headline, title, _plain(finding), *dict.fromkeys(notes))
+    return Words(headline or title, caption, alt_text)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from collab.arguments import require_choice
 from collab.costs import cost, format_seconds
 from collab.costs.formulas import Cost
 from collab.costs.units import parse_seconds
@@ -16,24 +17,30 @@ from collab.results.result import Result
 SPEEDS_GBIT_S = (*(k * 10.0**power for power in range(-1, 3) for k in (1, 2, 3, 5)), 1000.0)
 RANK_COUNTS = tuple(2**power for power in range(1, 11))
 
+# How many exchanges these make in `local_steps` steps.
+_LOCAL = {"local-sgd": 1, "diloco": 1, "diloco-int8": 1, "diloco-1bit": 1, "streaming-diloco": 4}
 # How the traffic of the built-in methods and compressors grows with the rank count.
 _SCHEMES = {
     "two-stage": (  # which sends what a ring allreduce of its payload would
-        *("fp32", "1bit", "1bit-no-ef", "fp16", "bf16", "qsgd"),
+        *("fp32", "1bit", "1bit-no-ef", "fp16", "bf16", "int8", "fp8", "qsgd"),
         *("adam", "naive-adam", "1bit-adam", "lamb", "1bit-lamb"),
-        *("OneBit", "Float16", "BFloat16", "QSGD"),
+        *_LOCAL,
+        *("OneBit", "Float16", "BFloat16", "Int8", "Float8", "QSGD"),
     ),
     "two allreduces": ("powersgd",),
-    "allgather": ("topk", "randk", "TopK", "RandomK"),
+    "allgather": ("topk", "randk", "demo", "TopK", "RandomK"),
 }
 
 
-class Method(NamedTuple):
+class StepCosts(NamedTuple):
+    """What a step of one method costs, whatever the link. Times are in seconds."""
+
     name: str
     compute: float
     codec: float
     scheme: str
     payload: float  # the bytes of one rank's gradient, once compressed
+    exchanges: float = 1  # in a step, on average
 
 
 def _exchange(scheme: str, payload: float, n: int) -> Cost:
@@ -45,13 +52,15 @@ def _exchange(scheme: str, payload: float, n: int) -> Cost:
     return cost("allreduce", "ring", payload, n)
 
 
-def _assumed(parameters: Any, compute: str | float, codec: str | float) -> tuple[list[Method], str]:
+def _assumed(
+    parameters: Any, compute: str | float, codec: str | float
+) -> tuple[list[StepCosts], str]:
     if not isinstance(parameters, Real) or not 1 <= float(parameters) <= 1e15:
         raise ValueError(f"parameters must be a count such as 25_000_000, not {parameters!r}")
     size, computing, coding = 4 * float(parameters), parse_seconds(compute), parse_seconds(codec)
     methods = [
-        Method("fp32", computing, 0.0, "two-stage", size),
-        Method("1bit", computing, coding, "two-stage", size / 32),
+        StepCosts("fp32", computing, 0.0, "two-stage", size),
+        StepCosts("1bit", computing, coding, "two-stage", size / 32),
     ]
     return methods, (
         f"Assumed: {provenance.count(int(size / 4), 'parameter')}, {format_seconds(computing)} of "
@@ -59,7 +68,7 @@ def _assumed(parameters: Any, compute: str | float, codec: str | float) -> tuple
     )
 
 
-def _measured(result: Any, schemes: Mapping[str, str]) -> list[Method]:
+def _measured(result: Any, schemes: Mapping[str, str]) -> list[StepCosts]:
     if not isinstance(result, Result) or result.meta.get("kind") != "step_time":
         given = (
             f"a {result.meta.get('kind')} result" if isinstance(result, Result) else repr(result)
@@ -72,11 +81,11 @@ def _measured(result: Any, schemes: Mapping[str, str]) -> list[Method]:
     n = (meta.get("environment") or {}).get("world_size")
     if not n or n < 2:
         raise ValueError('meta["environment"]["world_size"] must say how many ranks were measured')
-    specs = (meta.get("settings") or {}).get("methods") or {}
+    settings = meta.get("settings") or {}
+    specs, local_steps = settings.get("methods") or {}, settings.get("local_steps", 1)
     for label, scheme in schemes.items():
         result.where(method=label)  # refuses a label that was not measured
-        if scheme not in _SCHEMES:
-            raise ValueError(f"a scheme must be one of {list(_SCHEMES)}, not {scheme!r}")
+        require_choice("a scheme", scheme, _SCHEMES)
     methods, unknown = [], []
     for name, rows in result.complete_table().groupby("method", sort=False):
         label = str(name)
@@ -87,7 +96,8 @@ def _measured(result: Any, schemes: Mapping[str, str]) -> list[Method]:
             continue
         compute, codec, sent = rows[["compute_seconds", "codec_seconds", "wire_bytes"]].median()
         payload = sent / _exchange(scheme, 1, n).bytes
-        methods.append(Method(label, compute, codec, scheme, payload))
+        exchanges = min(_LOCAL.get(spec, local_steps) / local_steps, 1)
+        methods.append(StepCosts(label, compute, codec, scheme, payload, exchanges))
     problem = (
         f"how {', '.join(unknown)} would scale with the rank count is not known; pass "
         f"schemes={dict.fromkeys(unknown, 'two-stage')}, or 'allgather' if that is how it is sent"
@@ -146,7 +156,7 @@ def explore_step_time(
             "link_gbit_s": speed,
             "compute_seconds": method.compute,
             "codec_seconds": method.codec,
-            "latency_seconds": exchange.rounds * delay,
+            "latency_seconds": method.exchanges * exchange.rounds * delay,
             "bytes_seconds": exchange.bytes * 8e-9 / speed,
         }
         for method in methods

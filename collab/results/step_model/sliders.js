@@ -1,5 +1,6 @@
 (() => {
-  const WIDTH = 720, LEFT = 110, RIGHT = 620, ROW = 30, CHART = 190;
+  const WIDTH = 720, LEFT = 90, RIGHT = 650, ROW = 44, CHART = 190;
+  const SLIDER_KEYS = /^(Arrow|Page|Home$|End$)/;
   const SHADES = { compute: "#9a9a9a", codec: "#e69f00", latency: "#cc79a7", bytes: "#56b4e9" };
   const sum = (values) => values.reduce((a, b) => a + b, 0);
   const figure = (value) => Number(value.toPrecision(3)).toLocaleString("en");
@@ -21,14 +22,27 @@
     const input = add(label, "input", {
       type: "range", min: 0, max: choices.length - 1, value: Math.max(start, 0), "aria-label": name,
       style: "flex: 1; min-width: 0",
-      "data-lm-suppress-shortcuts": true, // or JupyterLab takes the arrow keys to change cells
     });
+    // JupyterLab would take the arrow keys to change cells. All its other shortcuts must get through.
+    const keep = (event) => SLIDER_KEYS.test(event.key) && event.target === input && event.stopPropagation();
+    input.addEventListener("focus", () => window.addEventListener("keydown", keep, true));
+    input.addEventListener("blur", () => window.removeEventListener("keydown", keep, true));
     const shown = add(label, "b", { style: "width: 7em" });
     return () => {
       shown.textContent = choices[input.value];
       input.setAttribute("aria-valuetext", choices[input.value]);
       return Number(input.value);
     };
+  }
+
+  // A name has a line to itself, beside its curve's colour, and is squeezed if even that is short.
+  function drawName(svg, name, colour, y) {
+    add(svg, "line", { x1: LEFT - 28, y1: y - 4, x2: LEFT - 8, y2: y - 4, stroke: colour, "stroke-width": 2.5 });
+    const text = add(svg, "text", { x: LEFT, y }, name), room = WIDTH - LEFT;
+    if ((text.getComputedTextLength() || 7 * name.length) > room) {
+      text.setAttribute("textLength", room);
+      text.setAttribute("lengthAdjust", "spacingAndGlyphs");
+    }
   }
 
   function drawBars(svg, grid, steps) {
@@ -38,9 +52,9 @@
       add(svg, "text", { x: LEFT + 110 * k + 17, y: 15 }, part);
     });
     steps.forEach((parts, m) => {
-      const y = 26 + ROW * m;
+      const y = 42 + ROW * m;
       let x = LEFT;
-      add(svg, "text", { x: LEFT - 8, y: y + 16, "text-anchor": "end" }, grid.methods[m]);
+      drawName(svg, grid.methods[m], grid.colours[m], y - 5);
       parts.forEach((seconds, k) => {
         const part = grid.parts[k];
         const bar = add(svg, "rect", { x, y, width: seconds * scale, height: 22, fill: SHADES[part] });
@@ -69,7 +83,7 @@
       rule(x(k), top, x(k), top + CHART, 0.15);
       add(svg, "text", { x: x(k), y: top + CHART + 20, "text-anchor": "middle" }, grid.links[k]);
     });
-    const upright = `translate(30 ${top + CHART / 2}) rotate(-90)`;
+    const upright = `translate(16 ${top + CHART / 2}) rotate(-90)`;
     add(svg, "text", { transform: upright, "text-anchor": "middle" }, "Step time (model)");
     rule(x(link), top, x(link), top + CHART, 0.6);
     grid.seconds.forEach((method, m) => {
@@ -77,9 +91,6 @@
       const line = { fill: "none", stroke, "stroke-width": 2.5 };
       add(svg, "polyline", { points: heights.map((h, k) => `${x(k)},${h}`).join(" "), ...line });
       add(svg, "circle", { cx: x(link), cy: heights[link], r: 5, fill: stroke });
-      const key = top + 10 + 20 * m;
-      add(svg, "line", { x1: RIGHT + 8, y1: key, x2: RIGHT + 24, y2: key, ...line });
-      add(svg, "text", { x: RIGHT + 29, y: key + 4 }, grid.methods[m]);
     });
   }
 
@@ -89,6 +100,14 @@
       const speed = m ? `, ${figure(gain)} times the speed of ${grid.methods[0]}` : "";
       return `${grid.methods[m]} takes ${time(sum(parts))}${speed}; its largest part is ${most}.`;
     }).join(" ");
+  }
+
+  // As a page of its own in an iframe, the chart takes whatever height the words leave it.
+  function fillFrame(root, svg) {
+    if (window === window.top || root.parentElement !== document.body) return;
+    Object.assign(root.style, { display: "flex", flexDirection: "column", height: "calc(100vh - 16px)" });
+    Object.assign(svg.style, { flex: "0 1 auto", minHeight: "200px" });
+    root.querySelectorAll("p").forEach((words) => (words.style.margin = "0.3em 0"));
   }
 
   function start(root) {
@@ -104,7 +123,7 @@
       viewBox: `0 0 ${WIDTH} ${top + CHART + 28}`, role: "img", "aria-label": still?.alt ?? "",
       fill: "currentColor", "font-size": 13, style: "width: 100%; height: auto; margin-top: 0.6em",
     });
-    const words = add(root, "p", { "aria-live": "polite" });
+    const words = add(root, "p", { "aria-live": "polite", style: "overflow-wrap: anywhere" });
     add(root, "p", { style: "font-size: 85%; opacity: 0.75" }, grid.notes);
     const draw = () => {
       const r = rank(), k = link(), steps = grid.seconds.map((method) => method[r][k]);
@@ -116,6 +135,7 @@
     root.addEventListener("input", draw);
     draw();
     still?.remove();
+    fillFrame(root, svg);
   }
 
   // Some front ends run an output's script away from its markup.

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pandas as pd
 
+from collab.costs.collectives import RECV, SEND
+
 SPAN = "span"
-MESSAGES = ("send", "recv")
+MESSAGES = (SEND.name, RECV.name)
 
 
 def with_moments(table: pd.DataFrame) -> pd.DataFrame:
@@ -16,6 +18,11 @@ def with_moments(table: pd.DataFrame) -> pd.DataFrame:
     begun = np.minimum(table["start"] + table["queued"], end)
     matched = np.minimum(begun + table["waited"].fillna(0.0), end)
     return table.assign(begun=begun, matched=matched, end=end, latency=end - begun)
+
+
+def names(calls: pd.DataFrame) -> pd.Series:
+    """Such as "allreduce", or on a mesh "allreduce on tp"."""
+    return calls["op"].where(calls["mesh_axis"] == "", calls["op"] + " on " + calls["mesh_axis"])
 
 
 def format_sends(sends: Iterable[tuple[int, int]]) -> str:

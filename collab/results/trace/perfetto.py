@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from collab.results.trace.events import SPAN, lanes, messages
+from collab.results.trace.events import SPAN, lanes, messages, names
 
 Record = dict[str, Any]
 # Times are whole eighths of a microsecond. Those add exactly, so rounding cannot break nesting.
@@ -23,7 +23,7 @@ _FIRST_CALL_THREAD = 1_000_000
 
 
 def to_json(table: pd.DataFrame, notes: Sequence[str]) -> bytes:
-    table = table.copy()
+    table = table.assign(name=names(table))
     table[_MOMENTS] = ((table[_MOMENTS] - table["start"].min()) * 1e6 / _TICK).round() * _TICK
     table["end"] = table["end"].clip(lower=table["matched"] + 2 * _TICK)  # room for an arrow
     table["tid"] = _threads(table)
@@ -95,7 +95,7 @@ def _slices(table: pd.DataFrame) -> Iterator[Record]:
             details["peer"] = event.peer
         if event.link:
             details["emulated_link"] = event.link
-        yield {**whole, "cat": "call", "name": event.op, "args": details}
+        yield {**whole, "cat": "call", "name": event.name, "args": details}
         moments = (event.start, event.begun, event.matched, event.end)
         for name, (start, end) in zip(_PHASES, pairwise(moments), strict=True):
             if end > start:
@@ -103,7 +103,7 @@ def _slices(table: pd.DataFrame) -> Iterator[Record]:
 
 
 def _flows(table: pd.DataFrame) -> Iterator[Record]:
-    """Each end of an arrow binds to the slice that began last before it, so to a transfer."""
+    """An arrow for each message. Each end lies just inside a transfer, so as to bind to it."""
     message: Any
     for message in messages(table).itertuples(index=False):
         arrives = message.end_recv - _TICK

@@ -19,15 +19,15 @@ def trimmed_mean(values: Any) -> float:
 
 
 def by_operation(table: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
-    """A call's latency is the mean over its ranks, as in nccl-tests."""
+    """A row for each operation and size. A call's latency is the mean over its ranks."""
     calls = table[table["op"] != SPAN]
     differing = [
         name
         for name in ("source", "group", "transport", "link")
         if name in table and calls[name].nunique() > 1
     ]
-    caller = ["caller"] if (calls["caller"] != "").any() else []
-    keys = list(dict.fromkeys([*by, "op", "bytes", "group_size", *differing, *caller]))
+    axis, caller = ([name] if (calls[name] != "").any() else [] for name in ("mesh_axis", "caller"))
+    keys = list(dict.fromkeys([*by, *axis, "op", "bytes", "group_size", *differing, *caller]))
     if "label" in by:
         # A span belongs to no call, so each counts by itself.
         calls = table.assign(call=table["call"].where(table["op"] != SPAN, -1 - table.index))
@@ -41,6 +41,10 @@ def by_operation(table: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
             "latency_ms": alike["latency"].agg(trimmed_mean),
         }
     ).reset_index()
+    if axis and "rank" not in by:
+        ranks = calls.groupby(keys, dropna=False)["rank"].nunique().to_numpy()
+        total = calls.groupby(keys, dropna=False)["latency"].sum().to_numpy() * 1e3
+        rows.insert(len(keys) + 2, "ms_per_rank", total / ranks)
     moved = rows["bytes"].where(rows["bytes"] > 0)
     seconds, sizes = rows["latency_ms"] / 1e3, rows["group_size"].clip(lower=1)
     rows["algbw_gb_s"] = list(map(algorithm_bandwidth, moved, seconds))

@@ -1,0 +1,12 @@
+from .gpu_runs import saved_gpu_run as saved_gpu_run
+from .live.recorder import Recorder as Recorder
+from .live.watch import watch as watch
+from .on_ranks.gauge import memory_in_use as memory_in_use
+from .sweeps.bandwidth import bandwidth as bandwidth
+from .sweeps.buckets import buckets as buckets
+from .sweeps.convergence import convergence as convergence
+from .sweeps.expert_load import expert_load as expert_load
+from .sweeps.memory import memory as memory
+from .sweeps.roofline import roofline as roofline
+from .sweeps.step_time import step_time as step_time
+from .workloads import Workload as Workload

@@ -1,1 +1,0 @@
-"""The bandwidth experiment: `sweep` plans it, and `timing` measures each point on the ranks."""

@@ -1,0 +1,1 @@
+"""The notebook's half of each sweep: check the arguments, plan the points, make the result."""
