@@ -1,61 +1,16 @@
 """See and change how distributed training communicates, from a notebook, on real ranks."""
 
+import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pkgutil import iter_modules
 
-from collab.errors import (
-    ClusterError,
-    CollectiveError,
-    CollectiveTimeout,
-    DeadlockError,
-    MismatchError,
-    PeerError,
-    RankError,
-)
-
-if TYPE_CHECKING:
-    from collab.cluster import Cluster, connect, start
-    from collab.communication import Communicator, from_torch, init_torch, world
-    from collab.results import Result, load, read_log
+import lazy_loader
 
 __version__ = "0.1.0"
-__all__ = [
-    "Cluster",
-    "ClusterError",
-    "CollectiveError",
-    "CollectiveTimeout",
-    "Communicator",
-    "DeadlockError",
-    "MismatchError",
-    "PeerError",
-    "RankError",
-    "Result",
-    "connect",
-    "from_torch",
-    "init_torch",
-    "load",
-    "read_log",
-    "start",
-    "world",
-]
 
-# Loaded on first use, so that the notebook never loads MPI and the engines never load pandas.
-_HOMES = {
-    "cluster": ("Cluster", "connect", "start"),
-    "communication": ("Communicator", "from_torch", "init_torch", "world"),
-    "results": ("Result", "load", "read_log"),
-}
-_PACKAGES = ("algorithms", "compression", "costs", "exercises", "experiments", "training", *_HOMES)
+# The names in __init__.pyi load on first use: the notebook never loads MPI, nor an engine pandas.
+__getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
+__all__ = sorted(set(_names) - {module.name for module in iter_modules(__path__)})
 
-
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return import_module(f"collab.{name}")
-    for package, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"collab.{package}"), name)
-    raise AttributeError(f"module 'collab' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted([*__all__, *_PACKAGES])
+if "ipykernel" in sys.modules:  # so that `%%px` before `start` gets a hint
+    import_module("collab.cluster")

@@ -1,9 +1,14 @@
 """Writing a file so that it holds either all of the new content or what it held before."""
 
+import json
 import os
 import secrets
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+_START = 16  # bytes, within which a JSON object has opened
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> Path:
@@ -15,6 +20,28 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     _replace(target, content, private=False, name=given)
     return given
+
+
+def require_replaceable(
+    path: str | os.PathLike[str], what: str, is_one: Callable[[dict[str, Any]], bool]
+) -> None:
+    """Refuse to write `what`, a kind of JSON object, over a file that holds anything else."""
+    file = Path(path).expanduser()
+    if file.suffix.lower() == ".ipynb":
+        raise ValueError(f"{path} is a notebook's name, and this would write {what}: use .json")
+    if not file.is_file() or not file.stat().st_size:
+        return
+    with file.open("rb") as stream:
+        start = stream.read(_START)
+        try:  # a model's weights are not read whole only to be refused
+            found = json.loads(start + stream.read()) if b"{" in start else None
+        except (ValueError, RecursionError):
+            found = None
+    if not (isinstance(found, dict) and is_one(found)):
+        raise FileExistsError(
+            f"{path} exists and is not {what}, so it was left as it is: choose another name, or "
+            "delete it first"
+        )
 
 
 def write_privately(path: Path, content: bytes) -> None:

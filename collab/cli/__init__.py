@@ -9,9 +9,12 @@ import collab
 from collab.cli.bench import bench
 from collab.cli.demo import demo
 from collab.cli.doctor import doctor
+from collab.cli.grade import grade
 from collab.cli.lab import lab
+from collab.cli.plan import plan
 from collab.cli.plot import plot
 from collab.cli.profile import profile
+from collab.cli.run import run
 
 # The user's mistakes and the machine's refusals. Anything else is a bug and keeps its traceback.
 _EXPECTED = (ValueError, OSError, collab.ClusterError, collab.CollectiveError, collab.RankError)
@@ -22,7 +25,10 @@ app.command()(demo)
 app.command()(doctor)
 app.command()(profile)
 app.command()(bench)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(plot)
+app.command()(plan)
+app.command()(grade)
 
 
 def _print_version(asked: bool) -> None:

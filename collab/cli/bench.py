@@ -1,7 +1,6 @@
 """`collab bench`: a size sweep from the shell, in the manner of nccl-tests."""
 
 import os
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,10 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import collab
+from collab.arguments import require_name
+from collab.cli.common import INTERRUPTED, plain_warnings, require_writable, split_commas
+from collab.cluster.processes import RANK_AND_SIZE_VARIABLES
 from collab.costs import Link
 from collab.costs.units import parse_bytes
 
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _MOST_SIZES = 1000
 
 
@@ -31,13 +32,9 @@ def _sizes(smallest: str, largest: str, factor: float) -> list[int]:
     return sizes
 
 
-def _split(values: list[str] | None) -> list[str]:
-    return [word.strip() for value in values or () for word in value.split(",")]
-
-
 def _launched_world(ranks: int | None, device: str | None) -> "collab.Communicator | None":
     """The ranks that a launcher has started, if this process is one of them."""
-    tasks = max(int(os.environ.get(name, 0)) for name in _SIZE_VARIABLES)
+    tasks = max(int(os.environ.get(name, 0)) for name in RANK_AND_SIZE_VARIABLES.values())
     launched = tasks > 0 or "PMIX_RANK" in os.environ
     # A shell inside an allocation inherits the variables of the one task that it is.
     if not launched or (tasks == 1 and ranks not in (None, 1)):
@@ -51,11 +48,6 @@ def _launched_world(ranks: int | None, device: str | None) -> "collab.Communicat
             "this MPI needs, such as --mpi=pmi2 or --mpi=pmix"
         )
     return world
-
-
-def _require_writable(out: Path) -> None:
-    if out.is_dir() or not os.access(out.parent, os.W_OK):
-        raise ValueError(f"cannot write {out}: it must be a file in a folder that you may write to")
 
 
 def bench(
@@ -85,42 +77,41 @@ def bench(
 ) -> None:
     """Time a collective at many sizes. Starts its own ranks, or runs under mpiexec or srun."""
     from collab.algorithms.cases import COLLECTIVES
-    from collab.experiments.arguments import require_name
-    from collab.experiments.bandwidth_sweep.methods import validate
+    from collab.experiments.on_ranks.calls import validate
     from collab.results.logs import format_table
     from collab.results.logs.text import collective_named
 
     world = _launched_world(ranks, device)
-    speaks = world is None or world.rank == 0
+    prints = world is None or world.rank == 0
     try:
-        collective, methods = collective_named(collective) or collective, _split(method) or ["fp32"]
+        collective, methods = (
+            collective_named(collective) or collective,
+            split_commas(method) or ["fp32"],
+        )
         require_name("collective", collective, COLLECTIVES)
         for name in methods:
             validate(name, name, collective)
         options: dict[str, Any] = {
             "methods": methods,
             "sizes": _sizes(smallest, largest, factor),
-            "transports": _split(transport) or None,
+            "transports": split_commas(transport) or None,
             "link": link and Link.parse(link),
             "seconds": seconds,
         }
         if world is not None and ranks not in (None, world.size):
             raise ValueError(f"-n is {ranks}, but the launcher started {world.size} ranks")
-        if out is not None and speaks:
-            _require_writable(out)
-        with ExitStack() as stack, warnings.catch_warnings(record=True) as cautions:
-            warnings.simplefilter("always", UserWarning)
+        if out is not None and prints:
+            require_writable(out)
+        with ExitStack() as stack, plain_warnings(show=prints):
             cluster = world or stack.enter_context(collab.start(ranks, device or "auto"))
             result = collab.experiments.bandwidth(cluster, collective, **options)
     except (ValueError, collab.PeerError):
-        if speaks:  # rank 0 has met the same mistake, and once is enough
+        if prints:  # rank 0 has met the same mistake, and once is enough
             raise
         raise typer.Exit(1) from None
-    if speaks:
+    if prints:
         typer.echo(format_table(result), nl=False)
-        for caution in cautions:
-            typer.echo(f"collab: warning: {caution.message}", err=True)
         if out is not None:
             result.save(out)
     if result.meta.get("interrupted"):
-        raise typer.Exit(130)
+        raise typer.Exit(INTERRUPTED)

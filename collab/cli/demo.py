@@ -1,8 +1,5 @@
 """`collab demo`: both experiments without a notebook, as two pictures and two saved results."""
 
-import errno
-import io
-import os
 import tempfile
 import threading
 from pathlib import Path
@@ -11,16 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import collab
-from collab.files import write_atomically
+from collab.cli.common import INTERRUPTED
+from collab.costs import Link
 
 if TYPE_CHECKING:
     from collab.results import Result
 
 _EXPERIMENTS = ("convergence", "bandwidth")
 _STEPS, _EVERY = 400, 20
-_SIZES = [4**power for power in range(4, 12)]
-_LINK = "1 Gbit/s"
-_INTERRUPTED = 130
+_SIZES = [4**power for power in range(5, 12)]
+# Slow enough for a laptop to keep up with it, so that the plot shows the link and not the machine.
+_LINK = Link.parse("100 Mbit/s", "500 us")
 
 
 def _require_writable(folder: Path) -> None:
@@ -34,27 +32,25 @@ def _require_writable(folder: Path) -> None:
     for name in _EXPERIMENTS:
         for path in (folder / f"{name}.json", folder / f"{name}.png"):
             if path.is_dir():
-                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+                raise ValueError(f"cannot write {path}: it is a folder")
 
 
 def _write(result: "Result", stem: Path) -> None:
     import matplotlib
 
     if result.meta.get("interrupted"):  # half an experiment must not replace a whole one
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
     matplotlib.use("agg")
     typer.echo(result.save(stem.with_suffix(".json")))
-    picture = io.BytesIO()
-    result.plot().figure.savefig(picture, format="png", dpi=150)  # type: ignore[union-attr]
-    typer.echo(write_atomically(stem.with_suffix(".png"), picture.getvalue()))
+    typer.echo(result.export(stem.with_suffix(".png")))
 
 
 def _compile_meanwhile(device: str) -> None:
     """On a first run, all ranks would otherwise wait while one of them compiles the kernels."""
-    from collab.communication import devices
+    from collab.communication.device import hardware
     from collab.compression import OneBit
 
-    if devices.resolve(device) == "cpu":
+    if hardware.resolve(device) == "cpu":
         threading.Thread(target=OneBit.warm_up).start()
 
 

@@ -2,18 +2,25 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import typer
 
+import collab
 from collab.errors import ClusterError, RankError
 
 # Docker's default of 64 MiB is too little for several ranks.
 _ENOUGH_SHARED_MEMORY = 256 << 20
 _OK, _NOTE, _FAIL = "ok", "note", "FAIL"
+# What the lessons, the notebook's kernel or the ranks import.
+_LIBRARIES = (
+    *("collab", "cloudpickle", "comm", "cupy", "IPython", "ipykernel", "ipyparallel", "ipywidgets"),
+    *("matplotlib", "mpi4py", "numba", "numpy", "pandas", "psutil", "torch", "tqdm", "zmq"),
+)
 
 
 class Finding(NamedTuple):
@@ -24,16 +31,36 @@ class Finding(NamedTuple):
 
 
 def doctor() -> None:
-    """Check MPI, the GPUs and shared memory, and run a two-rank allreduce."""
+    """Check this folder, MPI, the GPUs and shared memory, and run a two-rank allreduce."""
     failed = False
-    for check in (shared_memory, gpus, ranks):
+    for check in (own_files, shared_memory, gpus, ranks):
         for status, subject, detail, remedy in check():
             typer.echo(f"{status:5}{subject:15}{detail}".replace("\n", "\n" + " " * 20))
             if remedy:
                 typer.echo(f"{'':20}Remedy: {remedy}")
             failed |= status == _FAIL
+        if failed and check is own_files:
+            break  # the other checks might import such a file, and so run it
     if failed:
         raise typer.Exit(1)
+
+
+def own_files() -> Iterator[Finding]:
+    """Files that `import` would take for a library, here or beside notebooks one folder down."""
+    here, ours = Path.cwd(), Path(collab.__file__).resolve()
+    findings = []
+    for folder in sorted({here, *(notebook.parent for notebook in here.glob("*/*.ipynb"))}):
+        for file in sorted([*folder.glob("*.py"), *folder.glob("*/__init__.py")]):
+            path = file if file.parent == folder else file.parent
+            name, shown = path.name.removesuffix(".py"), path.relative_to(here)
+            remedy = f"rename it, say to my_{path.name}, and restart the kernel"
+            if name in _LIBRARIES and file.resolve() != ours:
+                detail = f"`import {name}` loads {shown}, and not the library"
+                findings.append(Finding(_FAIL, "your files", detail, remedy))
+            elif name in sys.stdlib_module_names:
+                detail = f"in a script beside it, {shown} hides Python's own {name}"
+                findings.append(Finding(_NOTE, "your files", detail, remedy))
+    yield from findings or [Finding(_OK, "your files", f"none in {here} hides a library")]
 
 
 def shared_memory(folder: Path = Path("/dev/shm")) -> Iterator[Finding]:
@@ -51,7 +78,7 @@ def shared_memory(folder: Path = Path("/dev/shm")) -> Iterator[Finding]:
 
 
 def gpus() -> Iterator[Finding]:
-    from collab.communication.devices import gpu_count
+    from collab.communication.device.hardware import gpu_count
 
     count = gpu_count()
     yield Finding(_OK if count else _NOTE, "GPUs", f"{count} visible" if count else "none visible")
@@ -86,24 +113,20 @@ def cuda_builds(count: int, torch: str, cuda: str | None, cupys: list[str]) -> I
 
 
 def _cupy_and_nccl() -> Iterator[Finding]:
-    try:
-        import cupy
+    from collab.communication.device import current_gpu
 
-        cupy.arange(2).sum().item()  # needs the driver, the runtime and NVRTC
-        runtime, driver = (
-            cupy.cuda.runtime.runtimeGetVersion(),
-            cupy.cuda.runtime.driverGetVersion(),
-        )
+    try:
+        gpu = current_gpu()
+        gpu.xp.arange(2).sum().item()  # needs the driver, the runtime and NVRTC
+        cupy, *numbers = gpu.versions()
     except Exception as error:
         remedy = "update the NVIDIA driver, or install torch and CuPy for the CUDA it supports"
         yield Finding(_FAIL, "CuPy", f"cannot run a kernel: {error}", remedy)
         return
-    runtime, driver = (f"{number // 1000}.{number % 1000 // 10}" for number in (runtime, driver))
-    yield Finding(_OK, "CuPy", f"{cupy.__version__}, for CUDA {runtime}; the driver has {driver}")
+    runtime, driver = (f"{number // 1000}.{number % 1000 // 10}" for number in numbers)
+    yield Finding(_OK, "CuPy", f"{cupy}, for CUDA {runtime}; the driver has {driver}")
     try:
-        from cupy.cuda import nccl
-
-        number = nccl.get_version()
+        number = gpu.nccl().get_version()
     except Exception as error:
         remedy = f"pip install nvidia-nccl-cu{runtime.partition('.')[0]}"
         yield Finding(_FAIL, "NCCL", f"does not load: {error}", remedy)
@@ -112,7 +135,7 @@ def _cupy_and_nccl() -> Iterator[Finding]:
 
 
 def ranks() -> Iterator[Finding]:
-    from collab.cluster import start
+    """Find MPI, start two ranks and run an allreduce on them."""
     from collab.cluster.launcher import find_launcher, find_library
 
     subject = "MPI library"
@@ -121,7 +144,7 @@ def ranks() -> Iterator[Finding]:
         yield Finding(_OK, subject, f"{library} ({library.path})")
         subject = "launcher"
         launcher = find_launcher()
-        with start(2, profile="") as cluster:
+        with collab.start(2, profile="") as cluster:
             yield Finding(_OK, subject, f"{launcher.path} starts ranks 0 and 1 of 2")
             aware = cluster.run(_is_cuda_aware)[0]
             detail = "yes" if aware else "no, so MPI takes GPU arrays through host memory"
@@ -134,7 +157,7 @@ def ranks() -> Iterator[Finding]:
         yield Finding(_FAIL, subject, problem, remedy)
 
 
-def _try_allreduce(cluster: Any, transport: str) -> Finding:
+def _try_allreduce(cluster: "collab.Cluster", transport: str) -> Finding:
     try:
         totals: object = cluster.run(_allreduce, transport)
     except RankError as error:
@@ -145,12 +168,12 @@ def _try_allreduce(cluster: Any, transport: str) -> Finding:
     return Finding(_FAIL, "allreduce", f"over {transport}, 1 + 2 gave {totals}", remedy)
 
 
-def _is_cuda_aware(comm: Any) -> bool:
-    from collab.communication.transports.mpi import is_cuda_aware
+def _is_cuda_aware(comm: "collab.Communicator") -> bool:
+    from collab.communication.backends.mpi import is_cuda_aware
 
     return is_cuda_aware()
 
 
-def _allreduce(comm: Any, transport: str) -> float:
+def _allreduce(comm: "collab.Communicator", transport: str) -> float:
     with comm.using(transport):
         return float(comm.allreduce(comm.xp.full(1 << 18, comm.rank + 1, "float32")).mean())

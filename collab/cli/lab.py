@@ -5,26 +5,21 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import collab
+from collab.cli import colab
 from collab.files import write_atomically
 
 _DEFAULT_FOLDER = "collab-lessons"
 # Holds the digest of each file as it was copied, which tells an old copy from an edited one.
 _RECORD = ".collab-lessons.json"
 _RECORD_VERSION = 1
-
-
-@dataclass
-class _Outcome:
-    copied: list[str] = field(default_factory=list)
-    refreshed: list[str] = field(default_factory=list)
-    kept: list[str] = field(default_factory=list)
+_KEPT = "kept your"
+_JUPYTER_FLAGS = ("--no-browser", "--allow-root", "--debug", "-y")  # these take no value
 
 
 def lab(
@@ -60,9 +55,6 @@ def _refuse_stray_words(options: list[str], copy_only: bool) -> None:
             raise ValueError(f"unexpected {word!r}: give one folder, before JupyterLab's options")
 
 
-_JUPYTER_FLAGS = ("--no-browser", "--allow-root", "--debug", "-y")
-
-
 def _shipped_lessons() -> Path:
     package = Path(collab.__file__).resolve().parent
     # A wheel carries them inside the package; an editable install has the checkout's.
@@ -79,38 +71,36 @@ def _lesson_files(source: Path) -> Iterator[str]:
             yield name.as_posix()
 
 
-def _copy_lessons(source: Path, folder: Path) -> _Outcome:
+def _copy_lessons(source: Path, folder: Path) -> dict[str, str]:
     """Copy what is missing, and replace only files that are still exactly as we wrote them.
 
     Each is written whole or not at all, as half a lesson would pass for the learner's edit.
+    Returns what was done, by file name.
     """
-    outcome = _Outcome()
     if folder == source:
-        return outcome
+        return {}
     if folder.is_relative_to(source):
         raise ValueError(f"{folder} is among the original lessons; choose a folder outside them")
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; the lessons need a folder")
 
-    recorded = _read_record(folder)
-    digests = dict(recorded)
+    recorded, url = _read_record(folder), colab.install_url()
+    digests, done = dict(recorded), {}
     for name in _lesson_files(source):
-        original, target = (source / name).read_bytes(), folder / name
+        original, target = colab.with_url((source / name).read_bytes(), url), folder / name
         present = _digest(target.read_bytes()) if target.is_file() else None
-        if not os.path.lexists(target):
-            write_atomically(target, original)
-            outcome.copied.append(name)
-        elif present != _digest(original):
-            if present is None or target.is_symlink() or present != recorded.get(name):
-                outcome.kept.append(name)
+        if present != _digest(original):
+            unedited = present and not target.is_symlink() and present == recorded.get(name)
+            if os.path.lexists(target) and not unedited:
+                done[name] = _KEPT
                 continue
             write_atomically(target, original)
-            outcome.refreshed.append(name)
+            done[name] = "updated" if unedited else "copied"
         digests[name] = _digest(original)
     if digests != recorded:
         record = {"version": _RECORD_VERSION, "sha256": digests}
         write_atomically(folder / _RECORD, json.dumps(record, indent=1).encode())
-    return outcome
+    return done
 
 
 def _read_record(folder: Path) -> dict[str, str]:
@@ -126,14 +116,11 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _report(outcome: _Outcome, folder: Path) -> None:
+def _report(done: dict[str, str], folder: Path) -> None:
     typer.echo(f"The lessons are in {folder}")
-    for verb, names in (("copied", outcome.copied), ("updated", outcome.refreshed)):
-        for name in names:
-            typer.echo(f"  {verb} {name}")
-    for name in outcome.kept:
-        typer.echo(f"  kept your {name}")
-    if outcome.kept:
+    for name, action in done.items():
+        typer.echo(f"  {action} {name}")
+    if _KEPT in done.values():
         typer.echo("For a fresh copy of a lesson, rename yours and run this again.")
 
 

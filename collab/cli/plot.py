@@ -1,11 +1,12 @@
 """`collab plot`: draw saved results and benchmark logs. Needs no MPI."""
 
 import inspect
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from collab.cli.common import plain_warnings
 
 if TYPE_CHECKING:
     from collab.results import Result
@@ -13,23 +14,43 @@ if TYPE_CHECKING:
 _OPTIONS = {"collective": "--collective", "world_size": "--ranks"}
 
 
-def _read(path: Path, given: dict[str, Any]) -> "Result":
+def _runs(files: list[Path], labelled: bool) -> list[list[Path]]:
+    """Each file is a run of its own, but for a profiler's traces: those are one run's ranks."""
+    from collab.results.logs.profiler import is_trace
+
+    together = not labelled and all(map(is_trace, files))
+    return [files] if together else [[file] for file in files]
+
+
+def _read(paths: list[Path], given: dict[str, Any]) -> "Result":
     from collab.results import load, read_log
     from collab.results.logs import UnstatedError
+    from collab.results.logs.profiler import is_trace, read_traces
     from collab.results.storage import looks_like_result
 
+    path = paths[0]
+    if path.is_dir() or is_trace(path):
+        return read_traces(paths)
     if looks_like_result(path):
         return load(path)
     # The options serve many files at once, so each log takes only those that it needs.
     needed: dict[str, Any] = {}
     while True:
         try:
-            return read_log(path, **needed)
+            result = read_log(path, **needed)
+            if given["collective"] and result.meta.get("collective_from_name"):
+                return read_log(path, **needed, collective=given["collective"])
+            return result
         except UnstatedError as error:
             if missing := [_OPTIONS[name] for name in error.names if given[name] is None]:
                 problem = str(error).rpartition("; pass ")[0]
                 raise ValueError(f"{problem}; pass {' and '.join(missing)}") from None
             needed |= {name: given[name] for name in error.names}
+
+
+def _window(text: str | None) -> Any:
+    start, dots, stop = (text or "").partition("..")
+    return (start or None, stop or None) if dots else text
 
 
 def _check_options(result: "Result", view: str | None, options: dict[str, Any]) -> None:
@@ -44,11 +65,16 @@ def _check_options(result: "Result", view: str | None, options: dict[str, Any]) 
 
 def plot(
     files: Annotated[
-        list[Path], typer.Argument(help="Saved results, or nccl-tests, OSU or DeepSpeed output.")
+        list[Path],
+        typer.Argument(
+            help="Saved results; nccl-tests, OSU or DeepSpeed output; torch.profiler traces."
+        ),
     ],
     out: Annotated[
         list[Path] | None,
-        typer.Option("--out", "-o", help="An .svg, .pdf, .png or .csv file to write; repeatable."),
+        typer.Option(
+            "--out", "-o", help="An .svg, .pdf, .png, .csv, .tex or .md file; repeatable."
+        ),
     ] = None,
     collective: Annotated[
         str | None,
@@ -72,7 +98,11 @@ def plot(
     view: Annotated[
         str | None, typer.Option(help="Another plot, such as a trace's traffic.")
     ] = None,
+    window: Annotated[
+        str | None, typer.Option(help="Part of a trace: a span's name, or such as 10ms..25ms.")
+    ] = None,
     style: Annotated[str, typer.Option(help="notebook, slide, paper or dark.")] = "notebook",
+    title: Annotated[str | None, typer.Option(help="A headline above the plot.")] = None,
     footnote: Annotated[bool, typer.Option(help="Draw the small print under the plot.")] = True,
     caption: Annotated[bool, typer.Option("--caption", help="Print the caption.")] = False,
     alt_text: Annotated[bool, typer.Option("--alt-text", help="Print the alt text.")] = False,
@@ -90,30 +120,31 @@ def plot(
         check_target(target, style)
         if any(target.exists() and path.exists() and target.samefile(path) for path in files):
             raise ValueError(f"{target} is one of the files to read; write to another name")
-    if label and len(label) != len(files):
+    runs = _runs(files, labelled=len(label or ()) > 1)
+    if label and len(label) != len(runs):
         raise ValueError(f"give one --label for each file: {len(label)} for {len(files)} files")
     collective = collective and (collective_named(collective) or collective)
 
     parts = []
-    for index, path in enumerate(files):
-        with warnings.catch_warnings(record=True) as faults:
-            warnings.simplefilter("always", UserWarning)
-            part = _read(path, {"collective": collective, "world_size": ranks})
-        for fault in faults:
-            typer.echo(f"collab: warning: {fault.message}", err=True)
+    for index, paths in enumerate(runs):
+        with plain_warnings():
+            part = _read(paths, {"collective": collective, "world_size": ranks})
         try:
-            part = part.where(collective=collective) if collective else part
+            if collective:
+                part = part.where(
+                    **{"op" if part.meta.get("kind") == "trace" else "collective": collective}
+                )
             parts.append(part.labelled(label[index]) if label else part)
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-    options = {"x": x, "y": y, "model": model, "errors": errors}
+            raise ValueError(f"{paths[0]}: {error}") from None
+    options = {"x": x, "y": y, "model": model, "errors": errors, "window": _window(window)}
     chosen: dict[str, Any] = {name: value for name, value in options.items() if value}
     chosen |= {} if footnote else {"footnote": False}
     result = sum(parts[1:], parts[0])
     _check_options(result, view, chosen)
     for target in out or ():
-        typer.echo(result.export(target, style, view=view, **chosen))
+        typer.echo(result.export(target, style, view=view, title=title, **chosen))
     if caption:
-        typer.echo(result.caption(view=view, **chosen))
+        typer.echo(result.caption(view=view, title=title, **chosen))
     if alt_text:
-        typer.echo(result.alt_text(view=view, **chosen))
+        typer.echo(result.alt_text(view=view, title=title, **chosen))

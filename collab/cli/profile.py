@@ -4,6 +4,9 @@ from typing import Annotated
 
 import typer
 
+from collab.cli.common import split_commas
+from collab.errors import ClusterError
+
 _MPI, _SLURM = "With --launcher mpi", "With --launcher slurm"
 
 
@@ -61,16 +64,15 @@ def profile(
     ] = None,
 ) -> None:
     """Write an IPython profile that runs the engines on other hosts, or as a Slurm job."""
-    from collab.cluster import profiles
-    from collab.cluster.nodes import Nodes
-    from collab.errors import ClusterError
+    from collab.cluster.remote import profiles
+    from collab.cluster.remote.nodes import Nodes
 
     if bare := [word for word in env or () if "=" not in word]:
         raise ValueError(f"--env takes NAME=VALUE, not {bare[0]!r}")
     settings = Nodes(
         launcher,
         interface=interface,
-        hosts=_split(hosts),
+        hosts=split_commas(hosts),
         partition=partition,
         account=account,
         time=time,
@@ -78,7 +80,7 @@ def profile(
         gpus_per_node=gpus_per_node,
         cpus_per_rank=cpus_per_rank,
         srun_mpi=srun_mpi,
-        modules=_split(module),
+        modules=split_commas(module),
         env=dict(word.split("=", 1) for word in env or ()),
         options=option or [],
     )
@@ -94,7 +96,3 @@ def profile(
         settings.address()
     except ClusterError as error:  # it may be meant for another login node
         typer.echo(f"\nThis profile cannot start here: {error}", err=True)
-
-
-def _split(values: list[str] | None) -> list[str]:
-    return [word.strip() for value in values or () for word in value.split(",")]

@@ -1,4 +1,4 @@
-"""The exercises: what each asks for, and what to say to an answer that costs too much."""
+"""The exercises that collab has. Those here build a collective from messages."""
 
 import inspect
 import re
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from collab.exercises import solutions
+from collab.exercises import lessons, solutions
 
 
 @dataclass(frozen=True)
-class Exercise:
+class Algorithm:
     collective: str
     algorithm: str  # whose formula sets the targets
     solution: Callable[..., Any]
@@ -27,7 +27,7 @@ _DOUBLE = "Double the distance to the partner at each step, and swap with one se
 _ONE_PIECE = "Each message should carry one rank's piece, and no piece should reach a rank twice."
 
 EXERCISES = {
-    "parameter-server": Exercise(
+    "parameter-server": Algorithm(
         "allreduce",
         "parameter-server",
         solutions.parameter_server,
@@ -35,14 +35,14 @@ EXERCISES = {
         "only then wait for them; do the same for the sends.",
         "Each worker should send its array once, and receive the sum once.",
     ),
-    "ring-allreduce": Exercise(
+    "ring-allreduce": Algorithm(
         "allreduce",
         "ring",
         solutions.ring_allreduce,
         f"Each of the two phases needs n - 1 steps. {_IN_STEP}",
         "Do not pass the whole array round. Cut it into n pieces, and send one piece in each step.",
     ),
-    "recursive-doubling": Exercise(
+    "recursive-doubling": Algorithm(
         "allreduce",
         "recursive-doubling",
         solutions.recursive_doubling,
@@ -50,35 +50,40 @@ EXERCISES = {
         "Send the running sum, which is no larger than x, to one partner in each step.",
         powers_of_two_only=True,
     ),
-    "recursive-doubling-any": Exercise(
+    "recursive-doubling-any": Algorithm(
         "allreduce",
         "recursive-doubling",
         solutions.recursive_doubling_any,
         f"Ranks past the largest power of two should add one round before and one after. {_DOUBLE}",
         "Each spare rank should hand its array to a different partner, once.",
     ),
-    "ring-allgather": Exercise("allgather", "ring", solutions.ring_allgather, _IN_STEP, _ONE_PIECE),
-    "binomial-broadcast": Exercise(
+    "ring-allgather": Algorithm(
+        "allgather", "ring", solutions.ring_allgather, _IN_STEP, _ONE_PIECE
+    ),
+    "binomial-broadcast": Algorithm(
         "broadcast",
         "binomial",
         solutions.binomial_broadcast,
         "Every rank that has the data should pass it on, so that their number doubles each round.",
         "The root's link carries too much. Let the ranks that have the data pass it on too.",
     ),
-    "pairwise-alltoall": Exercise(
+    "pairwise-alltoall": Algorithm(
         "alltoall", "pairwise", solutions.pairwise_alltoall, _IN_STEP, _ONE_PIECE
     ),
 }
 NAMES = tuple(EXERCISES)
 
 
-def find(name: str) -> Exercise:
-    if not isinstance(name, str) or name not in EXERCISES:
-        raise ValueError(f"there is no exercise {name!r}; there are {', '.join(NAMES)}")
-    return EXERCISES[name]
+def require_known(name: str) -> None:
+    names = [*NAMES, *lessons.modules()]
+    if not isinstance(name, str) or name not in names:
+        raise ValueError(f"there is no exercise {name!r}; there are {', '.join(names)}")
 
 
 def solution(name: str) -> str:
     """The source of a model answer, to print or to paste into a cell."""
-    source = inspect.getsource(find(name).solution)
+    require_known(name)
+    if name not in EXERCISES:
+        return inspect.getsource(lessons.find(name).reference)
+    source = inspect.getsource(EXERCISES[name].solution)
     return re.sub(r"\(.*:\n", "(comm, x):\n", source, count=1)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from collab.algorithms.limits import TooSlow
-from collab.communication.places import is_users
+from collab.communication.source_lines import is_users
 from collab.costs.units import name_ranks
-from collab.errors import DeadlockError, MismatchError, PeerError, RankError
+from collab.errors import CollectiveError, DeadlockError, MismatchError, PeerError, RankError
 from collab.exercises.trials import BASE, NotAllowed, NotWaitedFor
 
 ONLY_MESSAGES = "Build it from comm.send, comm.recv and comm.sendrecv alone."
@@ -20,6 +20,10 @@ WRONG = {
     "allgather": "Return an array of shape (n, len(x)) whose row r is rank r's x, your own too.",
     "alltoall": "Return an array whose row r is what rank r had in its row for you, your own too.",
 }
+OUT_OF_STEP = (
+    "puts the ranks out of step",
+    "Every rank must make the same calls, with arrays of the same shape and dtype.",
+)
 _BY_CAUSE = {
     NotAllowed: ("uses a ready-made collective", ONLY_MESSAGES),
     DeadlockError: (
@@ -42,13 +46,18 @@ _BY_CAUSE = {
         "forgets an async call",
         "Keep each handle, and wait() for it before returning.",
     ),
+    SystemExit: ("calls exit", "Return the result instead."),
     TooSlow: ("does not finish", "Look for a loop whose condition never becomes false."),
 }
 
 
-def for_error(error: RankError) -> tuple[str, str]:
+def for_error(error: RankError, only_messages: bool = True) -> tuple[str, str]:
     """What the function does, and a hint."""
     cause = error.cause
+    if isinstance(cause, CollectiveError) and not (
+        only_messages or isinstance(cause, DeadlockError)
+    ):
+        return OUT_OF_STEP
     for kind, words in _BY_CAUSE.items():
         if isinstance(cause, kind):
             return words

@@ -23,11 +23,11 @@ def ring_allreduce(comm: Communicator, x: Any) -> Any:
     n, rank = comm.size, comm.rank
     right, left = (rank + 1) % n, (rank - 1) % n
     pieces = comm.xp.array_split(x, n)
-    for step in range(n - 1):
+    for step in range(1, n):
         leaving, arriving = pieces[(rank - step) % n], pieces[(rank - step - 1) % n]
         arriving += comm.sendrecv(leaving, right, out=comm.xp.empty_like(arriving), source=left)
     for step in range(n - 1):
-        leaving, arriving = pieces[(rank + 1 - step) % n], pieces[(rank - step) % n]
+        leaving, arriving = pieces[(rank - step) % n], pieces[(rank - step - 1) % n]
         comm.sendrecv(leaving, right, out=arriving, source=left)
     return x
 

@@ -1,6 +1,7 @@
 """One run of a learner's function. This is the part that runs on the ranks."""
 
 import dis
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,12 @@ from collab.algorithms.counting import Digest, Watched, digest, own_log
 from collab.algorithms.limits import time_limit
 from collab.communication import Communicator
 from collab.communication.arrays import Operand
-from collab.communication.progress import progress
+from collab.communication.call.progress import progress
+from collab.communication.log import Event
 
 # Rank r contributes BASE**r, so the digits of a wrong sum say who was counted how often.
 BASE = 8
+MESSAGES = frozenset({"send", "recv", "sendrecv"})
 _DOES_NOTHING = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE", "POP_TOP"}
 
 
@@ -30,11 +33,20 @@ class Outcome(NamedTuple):
     traffic: Digest
 
 
-class _MessagesOnly(Watched):
+class _Counted(Watched):
+    """Without the one way to communicate that leaves no trace in the log."""
+
     def __getattr__(self, name: str) -> Any:
-        if name == "mpi" or (name in COLLECTIVES and name != "sendrecv"):
+        if name == "mpi":
+            raise NotAllowed("comm.mpi")
+        return super().__getattr__(name)
+
+
+class _MessagesOnly(_Counted):
+    def __getattr__(self, name: str) -> Any:
+        if name in COLLECTIVES and name not in MESSAGES:
             raise NotAllowed(f"comm.{name}")
-        if name == "_call":
+        if name.startswith("_") and not name.startswith(("__", "_split")):  # only collab asks
             raise NotAllowed("a function of collab.algorithms")
         return super().__getattr__(name)
 
@@ -47,20 +59,27 @@ def is_blank(world: Communicator, function: Any) -> bool:
     return code is not None and {op.opname for op in dis.get_instructions(code)} <= _DOES_NOTHING
 
 
-def _call(comm: Communicator, function: Any, x: Any, timeout: float) -> tuple[Any, Digest]:
+def logged(
+    comm: Communicator,
+    step: Callable[[Any], Any],
+    allowed: Collection[str] | None,
+    timeout: float,
+) -> tuple[Any, tuple[Event, ...]]:
+    """The result of `step(comm)` and its calls, which stay out of the learner's own log."""
+    guard = _MessagesOnly if allowed is not None and set(allowed) <= MESSAGES else _Counted
     with own_log(comm) as log, time_limit(timeout):
         log.start()
         try:
-            result = function(_MessagesOnly(comm), x)
+            result = step(guard(comm))
             if progress.unclaimed:
                 raise NotWaitedFor("\n".join(map(str, progress.unclaimed)))
         except Exception as error:
             progress.settle(error)  # or its async calls would finish into the learner's log
             raise
-        return result, digest(log.events)
+        return result, log.events
 
 
-def _first(world: Communicator, n: int) -> Communicator | None:
+def first_ranks(world: Communicator, n: int) -> Communicator | None:
     with own_log(world):
         return world if n == world.size else world.subgroup(range(n))
 
@@ -69,20 +88,20 @@ def attempt(
     world: Communicator, function: Any, collective: str, n: int, length: int, timeout: float
 ) -> Outcome | None:
     """On the first `n` ranks. They make no call afterwards, which could pair with a stray one."""
-    if (comm := _first(world, n)) is None:
+    if (comm := first_ranks(world, n)) is None:
         return None
     case = Case(comm, collective, length * granule(collective, n))
     x = case.new_input()
-    result, traffic = _call(comm, function, x, timeout)
-    return Outcome(case.fault(result, x), traffic)
+    result, events = logged(comm, lambda comm: function(comm, x), MESSAGES, timeout)
+    return Outcome(case.fault(result, x), digest(events))
 
 
 def marked_sum(
     world: Communicator, function: Any, n: int, length: int, timeout: float
 ) -> list[float] | None:
     """What an allreduce makes of arrays that are full of their rank's mark."""
-    if (comm := _first(world, n)) is None:
+    if (comm := first_ranks(world, n)) is None:
         return None
     x = comm.xp.full(length, BASE**comm.rank, np.float32)
-    result, _ = _call(comm, function, x, timeout)
+    result, _ = logged(comm, lambda comm: function(comm, x), MESSAGES, timeout)
     return Operand(x if result is None else result).array.ravel().tolist()

@@ -20,9 +20,9 @@ class Costs(NamedTuple):
     ranks: int
     size: int
     rounds: int
-    target_rounds: int
+    target_rounds: float
     bytes: int
-    target_bytes: int
+    target_bytes: float
 
 
 @dataclass(frozen=True, repr=False)

@@ -61,6 +61,7 @@ def test_it_starts_its_own_ranks(run_job, tmp_path):
         ("-o no/such/folder.json", "cannot write"),
     ],
 )
-def test_mistakes_are_refused_before_ranks_start(words, complaint):
+def test_mistakes_are_refused_before_ranks_start(words, complaint, monkeypatch):
+    monkeypatch.setenv("COLLAB_PROFILE", "no such profile")  # a start would complain of this
     error = CliRunner().invoke(app, ["bench", *words.split()]).exception
     assert isinstance(error, ValueError) and complaint in str(error)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from collab.cli import app
+from collab.cli import app, colab
 
 FIRST = "01-ranks-and-collectives.ipynb"
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
@@ -106,6 +106,63 @@ def test_bad_arguments_are_refused_before_anything_is_copied(originals, argument
     assert files_in(".") == before
 
 
+def test_the_cell_for_colab_gets_the_url_and_follows_it_when_it_changes(tmp_path, monkeypatch):
+    for url in ("git+https://example.org/collab.git", "https://example.org/collab.whl"):
+        monkeypatch.setenv("COLLAB_INSTALL_URL", url)
+        assert "kept your" not in copy(str(tmp_path))
+        assert (
+            f'    url = "{url}"\n'
+            in json.loads((tmp_path / FIRST).read_text())["cells"][1]["source"]
+        )
+
+
+@pytest.mark.parametrize("url", ["example.org/collab", 'https://example.org/a"b', "git+ https://x"])
+def test_a_url_that_pip_could_not_take_is_refused(originals, monkeypatch, url):
+    monkeypatch.setenv("COLLAB_INSTALL_URL", url)
+    refusal = CliRunner().invoke(app, ["lab", "--copy-only"]).exception
+    assert "give git+ and a repository's URL" in str(refusal)
+    assert not Path("collab-lessons").exists()
+
+
+@pytest.mark.parametrize(
+    ("remote", "url"),
+    [
+        ("https://example.org/a/collab.git", "git+https://example.org/a/collab.git"),
+        ("https://me:token@example.org:8443/collab", "git+https://example.org:8443/collab"),
+        ("git@example.org:a/collab.git", "git+https://example.org/a/collab.git"),
+        ("ssh://git@example.org:2222/a/collab.git", "git+https://example.org/a/collab.git"),
+        ("/home/me/collab", None),
+        ("file:///home/me/collab", None),
+        (None, None),
+    ],
+)
+def test_a_clone_gives_its_origin_without_a_password(tmp_path, monkeypatch, remote, url):
+    monkeypatch.delenv("COLLAB_INSTALL_URL", raising=False)
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    if remote:
+        subprocess.run(["git", "-C", tmp_path, "remote", "add", "origin", remote], check=True)
+    assert colab.install_url(tmp_path) == url
+
+
+@pytest.mark.parametrize(
+    ("origin", "url"),
+    [
+        (
+            {"url": "https://example.org/collab", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "git+https://example.org/collab@abc",
+        ),
+        ({"url": "https://example.org/c.whl", "archive_info": {}}, "https://example.org/c.whl"),
+        ({"url": "file:///home/me/c.whl", "archive_info": {}}, None),
+    ],
+)
+def test_an_installed_collab_gives_the_url_that_pip_had(tmp_path, monkeypatch, origin, url):
+    monkeypatch.delenv("COLLAB_INSTALL_URL", raising=False)
+    (tmp_path / "collective_lab-1.dist-info").mkdir()
+    (tmp_path / "collective_lab-1.dist-info/direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert colab.install_url(tmp_path) == url
+
+
 def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
     tmp_path, wait_for_jupyter
 ):
@@ -115,6 +172,7 @@ def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
     theirs.write_text(json.dumps({"argv": ["false"], "display_name": "theirs", "language": "c"}))
     environment = {"PATH": os.defpath, "HOME": str(tmp_path), "JUPYTER_TOKEN": "token"}
     environment["JUPYTER_DATA_DIR"] = str(tmp_path / "data")
+    environment["PYTHONPATH"] = str(NOTEBOOKS.parent)  # this checkout, whichever is installed
     command = [sys.executable, "-m", "collab.cli", "lab", "my lessons", "--no-browser"]
     command += ["--ip", "127.0.0.1", "--port=0"]
     server = subprocess.Popen(command, cwd=tmp_path, env=environment)
@@ -127,7 +185,8 @@ def test_jupyterlab_opens_on_the_first_lesson_with_this_environments_kernel(
     finally:
         server.send_signal(signal.SIGTERM)
         server.wait()
-    assert (tmp_path / "my lessons" / FIRST).read_bytes() == (NOTEBOOKS / FIRST).read_bytes()
+    original = colab.with_url((NOTEBOOKS / FIRST).read_bytes(), colab.install_url())
+    assert (tmp_path / "my lessons" / FIRST).read_bytes() == original
 
 
 def get(url):

@@ -3,7 +3,6 @@
 import os
 import runpy
 import stat
-import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,9 +11,9 @@ from traitlets.config import Config
 from typer.testing import CliRunner
 
 from collab.cli import app
-from collab.cluster import slurm
-from collab.cluster.nodes import Nodes
 from collab.cluster.plugins import job_script
+from collab.cluster.remote import slurm
+from collab.cluster.remote.nodes import Nodes
 
 SLURM = ("--launcher=slurm", "--interface=ib0")
 AWKWARD = 'it\'s $(touch made) `touch made` "x" \\ {y} %j; #é'
@@ -142,7 +141,7 @@ def test_the_job_script_hands_values_on_untouched(tmp_path, run_job, monkeypatch
     program = tmp_path / "the python"
     program.write_text('#!/bin/sh\nprintf "%s\\n" "$NOTE" "$4"\n')
     program.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(program))
+    monkeypatch.setattr("collab.cluster.plugins.PYTHON", (str(program), "-P"))
     script = job_script(Nodes("mpi", modules=[AWKWARD], env={"NOTE": AWKWARD}), Path(AWKWARD))
     site = {"BASH_FUNC_module%%": '() { printf "%s\\n" "$@"; }', "PATH": os.environ["PATH"]}
     job = run_job(["bash", "-c", script], cwd=tmp_path, env=site)

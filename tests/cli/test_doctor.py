@@ -1,6 +1,7 @@
 import shutil
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,33 @@ DOCTOR = [sys.executable, "-m", "collab.cli", "doctor"]
 def test_a_working_machine_passes(run_job):
     job = run_job(DOCTOR)
     assert job.returncode == 0, job.stdout + job.stderr
-    for subject in ("/dev/shm", "GPUs", "torch", "MPI library", "launcher", "CUDA-aware MPI"):
-        assert subject in job.stdout
+    subjects = {line[5:20].strip() for line in job.stdout.splitlines()}
+    assert subjects >= {"/dev/shm", "GPUs", "torch", "MPI library", "launcher", "CUDA-aware MPI"}
     assert "1 + 2 = 3 on two ranks, over mpi" in job.stdout
+
+
+@pytest.mark.parametrize("file", ["collab.py", "torch.py", "numpy/__init__.py", "week1/torch.py"])
+def test_a_file_that_hides_a_library_is_named(monkeypatch, tmp_path, file):
+    for name in (file, "week1/lesson.ipynb", "train.py", "random.py", "pandas/data.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    failure, note = sorted(doctor.own_files())
+    assert (failure.status, note.status) == ("FAIL", "note")
+    assert f"loads {file.removesuffix('/__init__.py')}," in failure.detail
+    assert "random.py" in note.detail
+
+
+def test_a_students_torch_is_not_run(run_job, tmp_path):
+    (tmp_path / "torch.py").write_text("print('homework')")
+    job = run_job(DOCTOR, cwd=tmp_path)
+    assert (job.returncode, job.stderr) == (1, "")
+    assert "my_torch.py" in job.stdout and "homework" not in job.stdout
+
+
+def test_the_checkout_hides_nothing(monkeypatch):
+    monkeypatch.chdir(Path(doctor.__file__).parents[2])
+    assert [finding.status for finding in doctor.own_files()] == ["ok"]
 
 
 def test_a_missing_library_has_a_remedy(monkeypatch, tmp_path):
@@ -29,7 +54,7 @@ def test_a_missing_launcher_has_a_remedy(monkeypatch):
     library, launcher = doctor.ranks()
     assert (library.status, launcher.status) == ("ok", "FAIL")
     assert "no-such-launcher" in launcher.detail
-    assert launcher.remedy
+    assert "a launcher and a library from one MPI" in launcher.remedy
 
 
 def test_too_little_shared_memory_has_a_remedy(monkeypatch, tmp_path):

@@ -1,0 +1,1 @@
+"""Marking a folder of submissions, each on ranks of its own."""
