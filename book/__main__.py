@@ -10,9 +10,9 @@ from book import handout, lessons, runs, site
 from book.lessons import BookError
 
 
-def _run(lesson: Path) -> NotebookNode:
+def _run(lesson: Path, solved: bool = False) -> NotebookNode:
     print(f"{lesson.name:42}", end="", flush=True)
-    notebook = runs.run(lesson)
+    notebook = runs.run_solved(lesson) if solved else runs.run(lesson)
     cost = notebook.metadata.run
     print(f"{cost.seconds:5.0f} s {cost.peak_bytes / 1e9:6.2f} GB", flush=True)
     return notebook
@@ -30,6 +30,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="execute lessons afresh, and print time and peak memory")
     run.add_argument("numbers", nargs="*", help="such as 03; all lessons if left out")
+    run.add_argument("--solved", action="store_true", help="with the solutions in place")
     build = commands.add_parser("build", help="execute what has changed, and write the site")
     build.add_argument("--out", type=Path, default=site.FOLDER, help="build/book if left out")
     build.add_argument(
@@ -43,7 +44,7 @@ def main() -> None:
     try:
         if options.command == "run":
             for lesson in [_named(start) for start in options.numbers] or lessons.find():
-                _run(lesson)
+                _run(lesson, options.solved)
         elif options.command == "handout":
             handout.write(options.folder)
         else:
@@ -53,7 +54,7 @@ def main() -> None:
             }
             site.build(executed, options.out.resolve())
             print(f"The book is at {(options.out.resolve() / 'index.html').as_uri()}")
-    except (BookError, OSError) as error:
+    except (BookError, OSError, ValueError) as error:
         sys.exit(f"\n{error}")
 
 

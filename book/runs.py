@@ -19,7 +19,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbformat import NotebookNode
 
-from book import lessons
+from book import lessons, solutions
 from book.lessons import ROOT, BookError, cells_of
 from collab.files import write_atomically
 
@@ -28,12 +28,33 @@ _MARK = "COLLAB_LESSON_RUN"
 
 
 def run(lesson: Path, folder: Path = FOLDER) -> NotebookNode:
-    """Execute a copy of the lesson, and keep it and its figures in `folder`.
-
-    `metadata.run` has the seconds it took, and the peak bytes of its kernel and cluster together.
-    """
-    notebook, mark = lessons.read(lesson), uuid.uuid4().hex
+    """Execute a copy of the lesson, and keep it and its figures in `folder`."""
+    notebook = lessons.read(lesson)
     inputs = _inputs(lesson, notebook)
+    execute(notebook, lesson)
+    notebook.metadata.run.inputs = inputs
+    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / lesson.name, nbformat.writes(notebook).encode())
+    for label, (suffix, content) in lessons.pictures(lesson, notebook).items():
+        (folder / "figures" / f"{label}.{suffix}").write_bytes(content)
+    return notebook
+
+
+def run_solved(lesson: Path, folder: Path = FOLDER) -> NotebookNode:
+    """Execute the lesson with its solutions in place, and keep that in `folder`/solved."""
+    notebook = solutions.without_needless_cells(solutions.solved(lessons.read(lesson)))
+    execute(notebook, lesson)
+    (folder / "solved").mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / "solved" / lesson.name, nbformat.writes(notebook).encode())
+    return notebook
+
+
+def execute(notebook: NotebookNode, lesson: Path) -> None:
+    """Fill in the outputs, working in a copy of the lesson's folder.
+
+    `metadata.run` gets the seconds it took, and the peak bytes of its kernel and cluster together.
+    """
+    mark = uuid.uuid4().hex
     # With no folders to search, the only kernel is the one ipykernel offers for sys.executable.
     manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     environment = {**os.environ, _MARK: mark}
@@ -57,12 +78,7 @@ def run(lesson: Path, folder: Path = FOLDER) -> NotebookNode:
             raise BookError(f"{lesson.name}: this cell should fail, and did not:\n{cell.source}")
 
     seconds = round(time.monotonic() - began, 1)
-    notebook.metadata.run = {"inputs": inputs, "seconds": seconds, "peak_bytes": max(samples)}
-    (folder / "figures").mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / lesson.name, nbformat.writes(notebook).encode())
-    for label, (suffix, content) in lessons.pictures(lesson, notebook).items():
-        (folder / "figures" / f"{label}.{suffix}").write_bytes(content)
-    return notebook
+    notebook.metadata.run = {"seconds": seconds, "peak_bytes": max(samples)}
 
 
 def kept(lesson: Path, folder: Path = FOLDER, any_collab: bool = False) -> NotebookNode | None:

@@ -15,11 +15,17 @@ from nbformat import NotebookNode
 
 from book import lessons
 from book.lessons import ROOT, BookError
+from collab.cli import colab
 
 FOLDER = ROOT / "build/book"
 _HERE = Path(__file__).parent
 _LINK = re.compile(r"\]\(([^)#:\s]+)[^)]*\)")
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_DOWNLOAD = """
+
+To run this lesson, <a href="{name}" download>download its notebook</a> and open it in JupyterLab
+or [Colab](../docs/install.md#colab).
+"""
 _GALLERY = """\
 # Figures
 
@@ -43,10 +49,17 @@ def build(executed: dict[Path, NotebookNode], out: Path = FOLDER, root: Path = R
         if done.returncode:
             raise BookError(f"Sphinx says:\n{done.stderr.replace(f'{source}/', '')}")
         shutil.copytree(source / "figures", html / "figures")
+        _add_downloads(executed, html / "notebooks")
         (html / ".nojekyll").touch()  # or GitHub Pages would leave out _static
         if out.exists():
             out.replace(Path(scratch, "old"))
         html.replace(out)
+
+
+def _add_downloads(lesson_paths: Iterable[Path], folder: Path) -> None:
+    url = colab.install_url()
+    for lesson in lesson_paths:
+        (folder / lesson.name).write_bytes(colab.with_url(lesson.read_bytes(), url))
 
 
 def _lay_out_manual(root: Path, source: Path, lesson_paths: Iterable[Path]) -> None:
@@ -92,7 +105,9 @@ def _lay_out_lessons(executed: dict[Path, NotebookNode], source: Path) -> None:
         for cell in notebook.cells:
             if "label" in cell.metadata:
                 gallery.append(_publish(cell, source))
-        nbformat.write(_for_print(notebook), source / "notebooks" / lesson.name)
+        page = _for_print(notebook)
+        page.cells[0].source += _DOWNLOAD.format(name=escape(lesson.name))
+        nbformat.write(page, source / "notebooks" / lesson.name)
     (source / "figures.md").write_text("\n".join(gallery), "utf-8")
 
 
@@ -102,7 +117,9 @@ def _publish(cell: NotebookNode, source: Path) -> str:
     addresses = [_address(cell)]
     if html := _interactive_part(cell):
         addresses.append(f"figures/{about.label}.html")
-        head = f'<!doctype html><meta charset="utf-8"><title>{escape(about.caption)}</title>'
+        head = '<!doctype html><meta charset="utf-8">'
+        head += '<meta name="viewport" content="width=device-width">'
+        head += f"<title>{escape(about.caption)}</title>"
         (source / addresses[1]).write_text(head + html, "utf-8")
     links = [f"{{ref}}`{about.label} <{about.label}>`"]
     links += [f'<a href="{address}">{address}</a>' for address in addresses]

@@ -32,6 +32,7 @@ def original(tmp_path_factory):
         "README.md": "# Front\n\n[A page](docs/teaching.md), [the licence](LICENSE)\n",
         "LICENSE": "Free",
         "notebooks/README.md": "# Index\n\n[First](01-first.ipynb)\n",
+        "docs/install.md": "# Installing\n\n## Colab\n",
         "docs/teaching.md": "# Teaching\n\n## Embedding a figure\n\nSee {ref}`fig-line`.\n",
     }.items():
         (root / name).parent.mkdir(exist_ok=True)
@@ -43,6 +44,7 @@ def original(tmp_path_factory):
         new_code_cell(DRAW, metadata=ABOUT),
         new_code_cell(SLIDER),
         new_code_cell(DRAWING, metadata=ABOUT | {"label": "fig-drawing"}),
+        new_code_cell("import collab\ndef less(a, b): return a<b\ncollab.show_source(less)"),
     )
     runs.run(lesson, root / "runs")
     return root
@@ -71,6 +73,7 @@ def test_site_has_outputs_formulas_and_addressable_figures_and_needs_no_network(
     page = (out / "notebooks/01-first.html").read_text()
     assert ">42\n" in page
     assert "<mfrac>" in page
+    assert re.search(r'<span style="color[^>]*>return</span> a&lt;b</pre>', page)
     assert re.search(r'<figure[^>]* id="fig-line"', page)
     assert 'alt="It rises: &quot;steeply&quot;."' in page
     assert "IntSlider(value" not in page
@@ -82,6 +85,18 @@ def test_site_has_outputs_formulas_and_addressable_figures_and_needs_no_network(
     assert b"fig-line std:label -1 notebooks/01-first.html#$ A line." in inventory
     for path in out.rglob("*.html"):
         assert not re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//', path.read_text())
+
+
+def test_site_offers_each_lesson_with_the_url_for_colab(root, lesson, monkeypatch):
+    monkeypatch.setenv("COLLAB_INSTALL_URL", "git+https://example.org/collab.git")
+    executed = runs.kept(lesson, root / "runs", any_collab=True)
+    edit(lesson, 1, lessons.read(lessons.find()[0]).cells[1].source)
+    site.build({lesson: executed}, root / "site", root)
+    assert (
+        f'<a href="{lesson.name}" download>' in (root / "site/notebooks/01-first.html").read_text()
+    )
+    offered = lessons.read(root / "site/notebooks" / lesson.name)
+    assert 'url = "git+https://example.org/collab.git"\n' in offered.cells[1].source
 
 
 def test_broken_link_fails_the_build_and_leaves_the_old_site(root, lesson):
@@ -158,13 +173,16 @@ def test_cell_that_does_not_do_as_tagged_fails_the_run(tmp_path, cell, complaint
     assert not (tmp_path / "runs").exists()
 
 
-def test_handout_loses_the_solutions_and_nothing_else(tmp_path):
+def test_handout_loses_the_solutions_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLLAB_INSTALL_URL", "https://example.org/collab.whl")
     handout.write(tmp_path / "handout")
     for path in lessons.find():
         whole, given = (
             lessons.read(folder / path.name) for folder in (path.parent, tmp_path / "handout")
         )
-        assert lessons.cells_of(given, "code") == lessons.cells_of(whole, "code")
+        colab, *rest = lessons.cells_of(given, "code")
+        assert 'url = "https://example.org/collab.whl"\n' in colab.source
+        assert rest == lessons.cells_of(whole, "code")[1:]
         before, after = ("\n".join(cell.source for cell in each.cells) for each in (whole, given))
         assert ("<details>" in before, "details>" in after) == (True, False), path.name
         numbered = re.compile(r"^(?:#+|\d\.) .*", re.MULTILINE)

@@ -12,6 +12,7 @@ from book import lessons, runs, site
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.timeout(300)]
 SCREENS = lessons.ROOT / "build/screens"
+SELECTED = ".jp-Notebook .jp-Cell.jp-mod-active"
 
 
 @pytest.fixture
@@ -63,13 +64,19 @@ def photograph(page, cell, name):
     page.screenshot(path=SCREENS / f"{name}.png")
 
 
-def type_and_run(page, source):
-    """In a new cell below the selected one, as a student would."""
+def type_and_run(page, expect, source):
+    """In a new cell below the selected one, as a student would: looking before each key."""
+    cells, cell = page.locator(".jp-Notebook .jp-Cell"), page.locator(SELECTED)
+    count = cells.count()
     page.get_by_title("Insert a cell below (B)").first.click()
-    page.keyboard.press("Enter")
-    page.keyboard.insert_text(source)
-    page.keyboard.press("Control+Enter")
-    return page.locator(".jp-Notebook .jp-Cell.jp-mod-active .jp-OutputArea")
+    expect(cells).to_have_count(count + 1)
+    editor = cell.get_by_role("textbox")
+    editor.click()
+    editor.fill(source)
+    expect(cell.locator(".cm-line")).to_have_text(source.splitlines())
+    editor.press("Control+Enter")
+    expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[(\*|\d+)\]:"))
+    return cell.locator(".jp-OutputArea")
 
 
 def test_first_lesson_a_fault_and_an_interrupt(lab, page, playwright):
@@ -88,15 +95,21 @@ def test_first_lesson_a_fault_and_an_interrupt(lab, page, playwright):
     assert plot.evaluate("image => image.naturalWidth") > 400
     photograph(page, page.get_by_text(re.compile(r"I am rank 3 of 4")), "3-ranks")
 
-    page.locator(".jp-CodeCell .jp-InputPrompt").nth(1).click()
-    page.keyboard.press("Control+Enter")  # the lesson's last cell has stopped the cluster
-    output = type_and_run(page, "%%px\nmine = 10 * comm.rank\ncomm.allreduce(1 / (comm.rank - 2))")
+    start = page.locator(".jp-CodeCell").nth(1)  # the lesson's last cell has stopped the cluster
+    start.locator(".jp-InputPrompt").click()
+    start.press("Control+Enter")
+    expect(start.locator(".jp-InputPrompt")).to_have_text(f"[{count + 1}]:")
+    # Longer than `start` waits for its engines, so that a failure shows the reason it gives.
+    expect(start.locator(".jp-OutputArea")).to_contain_text("Cluster of 4 ranks", timeout=150_000)
+
+    source = "%%px\nmine = 10 * comm.rank\ncomm.allreduce(1 / (comm.rank - 2))"
+    output = type_and_run(page, expect, source)
     expect(output).to_contain_text("ZeroDivisionError")
     expect(output).to_contain_text(re.compile(r"[Rr]ank 2"))
     photograph(page, output, "4-fault")
 
     source = "%%px\nimport time\nif comm.rank == 1:\n    time.sleep(3600)\ncomm.barrier()"
-    output = type_and_run(page, source)
+    output = type_and_run(page, expect, source)
     expect(output).to_contain_text(re.compile(r"wait.*rank 1", re.DOTALL))
     photograph(page, output, "5-waiting")
     page.get_by_title("Interrupt the kernel").click()
@@ -105,7 +118,7 @@ def test_first_lesson_a_fault_and_an_interrupt(lab, page, playwright):
     expect(output).to_contain_text("time.sleep(3600)")
     assert "Traceback" not in output.inner_text()
 
-    output = type_and_run(page, "%%px\nprint('the sum is', comm.allreduce(mine))")
+    output = type_and_run(page, expect, "%%px\nprint('the sum is', comm.allreduce(mine))")
     expect(output).to_contain_text("the sum is 60")
     photograph(page, output, "7-carried-on")
     print(f"JupyterLab, its kernel and the cluster hold {runs.memory_of(server) / 1e9:.2f} GB")
@@ -134,3 +147,21 @@ def test_book_works_with_no_network(page):
     figure.get_by_role("slider").first.press("End")
     assert figure.locator("svg").inner_html() != before
     photograph(page, figure, "9-sliders")
+
+
+def test_book_fits_a_phone_and_its_tables_keep_their_columns_apart(page):
+    if not (site.FOLDER / "index.html").exists():
+        pytest.skip("needs the site that `make book` builds")
+    page.set_viewport_size({"width": 360, "height": 740})
+    too_wide = []
+    for path in sorted(site.FOLDER.rglob("*.html")):
+        page.goto(path.as_uri())
+        if page.evaluate("document.documentElement.scrollWidth") > 360:
+            too_wide.append(path.name)
+    assert too_wide == []
+
+    page.goto((site.FOLDER / "notebooks/06-reading-a-communication-log.html").as_uri())
+    table = page.locator("table.dataframe").first
+    photograph(page, table, "10-table-on-a-phone")
+    padding = table.locator("td").first.evaluate("cell => getComputedStyle(cell).paddingLeft")
+    assert float(padding.removesuffix("px")) >= 5

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 # Answers each line with the value of that expression, as a kernel would.
 STUDENT = """
@@ -56,7 +57,9 @@ def folders_of(kernel):
 
 # Hubs differ: some give each student an account, and some run all as one user.
 @pytest.mark.parametrize(
-    "uids", [(61001, 61002), (None, None)], ids=["two accounts", "one account"]
+    "uids",
+    [pytest.param((61001, 61002), marks=linux_only), (None, None)],
+    ids=["two accounts", "one account"],
 )
 def test_two_students_clusters_do_not_collide(uids):
     if uids[0] is not None:
@@ -94,6 +97,7 @@ with collab.start(1, "cpu") as cluster:
 """
 
 
+@linux_only
 def test_a_class_that_starts_at_once_does_not_race_for_ports(run_job, only_loopback):
     done = run_job([*only_loopback, "sh", "-c", CROWDED, "sh", sys.executable, "-c", ONE_SUM], 200)
     assert done.stdout == "7777", done.stderr
