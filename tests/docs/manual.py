@@ -3,9 +3,9 @@
 A page's Python blocks run in order as notebook cells, with `collab` imported and `cluster`
 started. A comment on the line before a block, `<!-- example: HOW -->`, changes that:
 
-    raises NAME      the cell must fail with that error
+    raises NAME      the cell must fail with that error, in the notebook or on the ranks
     mpiexec -n N     the block is a script for that launcher; likewise `torchrun -n N`
-    needs WHAT       it needs a gpu, slurm or a profile, so it is only compiled
+    needs WHAT       it needs a gpu, slurm, a profile or a download, so it is only compiled
     run              a shell block is executed; otherwise its `collab` commands are only parsed
 """
 
@@ -18,8 +18,8 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 HOWS = {
-    "python": r"|raises \w+|(mpiexec|torchrun) -n \d+|needs (gpu|slurm|profile)",
-    "sh": r"|run|needs (gpu|slurm|profile)",
+    "python": r"|raises \w+|(mpiexec|torchrun) -n \d+|needs (gpu|slurm|profile|download)",
+    "sh": r"|run|needs (gpu|slurm|profile|download)",
 }
 _ALIASES = {"py": "python", "python3": "python", "ipython": "python", "bash": "sh", "shell": "sh"}
 

@@ -7,7 +7,7 @@ import manual
 import pytest
 
 PACKAGES = ["", "algorithms", "communication", "communication.symmetric", "compression", "costs"]
-PACKAGES += ["cluster", "exercises", "experiments", "results", "training"]
+PACKAGES += ["cluster", "exercises", "experiments", "parallel", "results", "simulation", "training"]
 
 
 def public_names(comm, packages):
@@ -15,7 +15,8 @@ def public_names(comm, packages):
     from importlib import import_module
 
     modules = [import_module(f"collab.{package}".rstrip(".")) for package in packages]
-    return {m.__name__: {name for name in m.__all__ if hasattr(m, name)} for m in modules}
+    assert [name for m in modules for name in m.__all__ if not hasattr(m, name)] == []
+    return {m.__name__: set(m.__all__) for m in modules}
 
 
 @pytest.mark.slow

@@ -62,7 +62,8 @@ def run_page(kernel, folder, examples):
         error = re.sub(r"\x1b\[[\d;]*m", "", kernel.run(code).error)
         if example.how.startswith("raises"):
             expected = example.how.split()[1]
-            assert re.search(rf"\b{expected}:", error), f"{example.place}: no {expected}\n{error}"
+            named = re.search(rf"\b{expected}(:| on rank)", error)
+            assert named, f"{example.place}: no {expected}\n{error}"
         elif error:
             pytest.fail(f"{example.place}\n{error}", pytrace=False)
 
@@ -131,11 +132,19 @@ def test_a_script_runs_under_its_launcher(
     assert done.returncode == 0, done.stderr
 
 
+def test_examples_of_every_kind_are_found():
+    """The tests that take their cases from the pages would pass on none."""
+    assert [page for page in QUICK if not cells(f"docs/{page}.md")] == []
+    kinds = {example.how.partition(" ")[0] for example in EVERY}
+    assert kinds == {"", "raises", "mpiexec", "torchrun", "needs", "run"}
+
+
 def test_all_python_compiles_even_where_it_cannot_run():
-    for example in EVERY:
-        if example.language == "python":
-            code = re.sub(r"\A%%px.*", "", example.code)
-            compile(TransformerManager().transform_cell(code), example.place, "exec")
+    python = [example for example in EVERY if example.language == "python"]
+    assert not all(example.runs_in_notebook for example in python)
+    for example in python:
+        code = re.sub(r"\A%%px.*", "", example.code)
+        compile(TransformerManager().transform_cell(code), example.place, "exec")
 
 
 def collab_commands(script):
