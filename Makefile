@@ -8,15 +8,16 @@ RECENT := import sys; sys.exit(sys.version_info[:2] < (3, 11))
 PYTHON = $(or $(shell for python in $(BIN)/python python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(RECENT)' 2>/dev/null && echo $$python && break; done),python3)
 
-.PHONY: help setup lab book test lint format
+.PHONY: help setup lab book test gpu-check lint format
 
 help:
-	@echo "make lab      set up, then open JupyterLab on the first lesson"
-	@echo "make book     set up, then run the lessons into a static site in build/book"
-	@echo "make test     set up, then run the tests"
-	@echo "make lint     set up, then check style, types and layers"
-	@echo "make format   set up, then format the code and the lessons"
-	@echo "make setup    only make or update .venv"
+	@echo "make lab        set up, then open JupyterLab on the first lesson"
+	@echo "make book       set up, then run the lessons into a static site in build/book"
+	@echo "make test       set up, then run the tests"
+	@echo "make gpu-check  run all GPU code and write build/gpu-check/report.md; installs nothing"
+	@echo "make lint       set up, then check style, types and layers"
+	@echo "make format     set up, then format the code and the lessons"
+	@echo "make setup      only make or update .venv"
 
 setup:
 	@python='$(PYTHON)'; "$$python" -c '$(RECENT)' 2>/dev/null || { \
@@ -34,6 +35,9 @@ book: setup
 
 test: setup
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

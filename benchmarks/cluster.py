@@ -16,6 +16,7 @@ import psutil
 
 import collab
 from collab.cluster.launcher import find_launcher
+from collab.cluster.notebook.engines.local import is_alive
 
 OURS = """
 import collab
@@ -74,26 +75,19 @@ def idle(n: int) -> None:
 
 
 def clean_up(n: int) -> None:
-    before = set(Path("/dev/shm").iterdir())
+    before = set(Path("/dev/shm").glob("*"))
     owner, _ = launch(OURS.format(n=n), n, dict(os.environ))
     processes, began = owner.children(recursive=True), time.perf_counter()
     owner.kill()
     owner.communicate()
     while any(map(is_alive, processes)) and time.perf_counter() - began < 30:
         time.sleep(0.01)
-    files = set(Path("/dev/shm").iterdir()) - before
+    files = set(Path("/dev/shm").glob("*")) - before
     print(
         f"{time.perf_counter() - began:.2f} s after killing the owner: "
         f"{sum(map(is_alive, processes))} of {len(processes)} processes "
         f"and {len(files)} shared-memory files left"
     )
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from typing import Any
 from ratios import print_target, print_times, use_one_gpu
 
 import collab
-from collab.communication.devices import usable_cores
+from collab.communication import device as devices
+from collab.communication.device.hardware import usable_cores
 from collab.compression import CompressedAllreduce, OneBit
 
 OURS, ADAM, UNFUSED = "OneBitAdam", "torch Adam(fused=True)", "OneBitAdam, in torch operations"
@@ -47,7 +48,7 @@ def measure(comm: Any, size: int, count: int, threads: int, repeats: int) -> dic
 
     warnings.simplefilter("ignore", FreezeWarning)
     torch.set_num_threads(threads)
-    wait = (lambda: None) if comm.device == "cpu" else partial(torch.cuda.synchronize, comm.device)
+    wait = devices.named(comm.device).synchronize
     params = {name: new_params(comm.device, size, count) for name in (OURS, ADAM, UNFUSED)}
     one_bit_adam = partial(OneBitAdam, comm=comm, freeze_step=FREEZE_STEP)
     optimizers = {

@@ -7,13 +7,15 @@ The ways take turns in every round, so that they all see the same noise.
 
 import argparse
 import statistics
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import collab
 from collab.costs import Link
-from collab.experiments.bucket_timing import three_ways, timed
+from collab.experiments.on_ranks.buckets import three_ways
+from collab.experiments.on_ranks.together import timed
 
 LEAST_HIDDEN = 0.6
 MODELS = ("tiny MLP", "deep MLP", "wide MLP", "transformer")
@@ -30,7 +32,7 @@ def build(name: str, device: str) -> tuple[Any, Callable[[Any], Any]]:
     """A model, and the loss of a fixed batch."""
     import torch
 
-    from collab.experiments.models import mlp, transformer
+    from collab.experiments.workloads.models import mlp, transformer
 
     torch.manual_seed(0)
     if name == "transformer":
@@ -57,6 +59,7 @@ def hidden(comm: Any, name: str, reducer: str, over_torch: bool, rounds: int) ->
 
     if over_torch:
         collab.init_torch()
+        warnings.filterwarnings("ignore", "torch.distributed runs on")  # only through `comm`
         comm = collab.from_torch()
     net, loss = build(name, comm.device)
     model = DataParallel(net, comm, bucket_bytes="1 MiB", reducer=reducer)

@@ -6,7 +6,7 @@ import statistics
 import sys
 from collections.abc import Mapping, Sequence
 
-from collab.communication.devices import why_no_gpu
+from collab.communication.device.hardware import why_no_gpu
 
 
 def print_times(seconds: Mapping[str, Sequence[float]], ours: str) -> dict[str, float]:

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import collab
-from collab.cluster.services import post
+from collab.cluster.engine.services import post
 
 CALLS = ("allreduce", "allgather", "broadcast", "alltoall", "ring", "compressed")
 # Each fault, and the words of which its explanation must contain one.
@@ -128,8 +128,7 @@ def program(comm: Any, seed: int, fault: str) -> None:
                 make_mistake(state, fault, guilty)
                 if fault == "timeout":
                     time.sleep(0.1)  # or the others would make it a deadlock
-            # Error feedback is safe from a fault only with the checks on.
-            name = rng.choice(CALLS[:-1] if fault == "unchecked" else CALLS)
+            name = rng.choice(CALLS)
             size = rng.choice((0, 1, 7, 300, 20_000))
             make_call(state, name, rng.choice(state.groups), size, seed + step, rng.random() < 0.3)
         comm.barrier()
@@ -191,25 +190,15 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rng, checked = random.Random(arguments.seed), [name for name in FAULTS if name != "unchecked"]
-    # Apart, because MPI never gives back the buffers of a transfer abandoned under check=False.
-    phases = {
-        "with checks": (checked, arguments.cycles),
-        "with a fault under check=False in every second": (
-            checked + ["unchecked"] * len(checked),
-            max(arguments.cycles // 5, 10),
-        ),
-    }
     with collab.start(4, "cpu") as cluster:
         print(cluster)
         cluster.run(set_up)
-        for phase, (faults, cycles) in phases.items():
-            print(f"\n{cycles} programs {phase}")
-            for fault, times in sorted(soak(cluster, rng, faults, cycles).items()):
-                print(
-                    f"  {fault:11}{len(times):5} times, median {statistics.median(times):.2f} s, "
-                    f"longest {max(times):.2f} s"
-                )
+        seconds = soak(cluster, random.Random(arguments.seed), list(FAULTS), arguments.cycles)
+    for fault, times in sorted(seconds.items()):
+        print(
+            f"  {fault:11}{len(times):5} times, median {statistics.median(times):.2f} s, "
+            f"longest {max(times):.2f} s"
+        )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ python benchmarks/zero.py [--ranks 4] [--only memory|time]
 import argparse
 import statistics
 import time
+import warnings
 from typing import Any
 
 import collab
@@ -20,13 +21,14 @@ def step_seconds(comm: Any) -> dict[str, float]:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    from collab.experiments.models import mlp
+    from collab.experiments.workloads.models import mlp
     from collab.training import ShardedDataParallel
 
     def ours(**options: Any) -> Any:
         return ShardedDataParallel(mlp(*[WIDTH] * (LAYERS + 1)), comm, **options)
 
     collab.init_torch()
+    warnings.filterwarnings("ignore", "torch.distributed runs on")  # its step gets no link
     mesh, fsdp = init_device_mesh("cpu", (comm.size,)), mlp(*[WIDTH] * (LAYERS + 1))
     for part in (*fsdp[::2], fsdp):
         fully_shard(part, mesh=mesh)

@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -39,6 +40,23 @@ def ask(*command: str | Path, timeout: float = 300) -> str | None:
     return done.stdout.strip() if done.returncode == 0 else None
 
 
+def refuse_intel_mac() -> None:
+    """Before anything is made: pip would say only that it finds no such version of torch."""
+    if (sys.platform, platform.machine()) != ("darwin", "x86_64"):
+        return
+    if ask("/usr/sbin/sysctl", "-n", "sysctl.proc_translated") == "1":
+        raise SetupError(
+            f"{sys.executable} is running as an Intel program, under Rosetta, and torch is built "
+            "only for Apple silicon. Delete .venv if there is one, and name an arm64 Python, as in "
+            "make lab PYTHON=/opt/homebrew/bin/python3"
+        )
+    raise SetupError(
+        "this Mac has an Intel processor. torch's last release for those was 2.2, which is too old "
+        "for collab. Use Colab or Binder, or Linux in a container or a virtual machine on this "
+        "Mac: see docs/install.md"
+    )
+
+
 def detect_device() -> str:
     if not re.search(r"^GPU \d", ask("nvidia-smi", "-L", timeout=30) or "", re.MULTILINE):
         return "cpu"
@@ -56,9 +74,9 @@ def device_for_gpus(banner: str, capabilities: str) -> str:
     return "cuda12" if before_turing or (driver and driver[1] == "12") else "cuda13"
 
 
-def torch_request(pin: str, device: str, offered: Sequence[str], platform: str) -> list[str]:
+def torch_request(pin: str, device: str, offered: Sequence[str], system: str) -> list[str]:
     """pip's arguments for exactly one build of torch, given the configured index's versions."""
-    if platform == "darwin":
+    if system == "darwin":
         return [f"torch=={pin}"]
     build = f"{pin}+{TORCH_BUILDS[device]}"
     if build in offered:
@@ -202,6 +220,7 @@ def provide_mpi(venv: Venv, choice: str, torch: str) -> str:
 
 
 def set_up(root: Path, device: str, mpi: str) -> None:
+    refuse_intel_mac()
     venv = Venv(root)
     device = detect_device() if device == "auto" else device
     stamp: dict[str, object] = {"version": STAMP_VERSION, "inputs": fingerprint(root, device, mpi)}

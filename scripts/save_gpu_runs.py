@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 import collab
-from collab.communication import devices
+from collab.communication.device import hardware
 from collab.costs.units import parse_bytes
 from collab.experiments.gpu_runs import FOLDER
 
@@ -22,13 +22,13 @@ def main() -> None:
     if options.device == "cpu" and options.out.resolve() == FOLDER.resolve():
         parser.error("the shipped results must come from a GPU: give --out another folder")
     try:
-        devices.resolve(options.device)
+        hardware.resolve(options.device)
     except ValueError as error:
         parser.error(str(error))
     options.out.mkdir(parents=True, exist_ok=True)
 
     sizes = [options.largest // 4**k for k in range(10) if options.largest // 4**k >= 1024]
-    with collab.start(max(devices.gpu_count(), 2), options.device) as cluster:
+    with collab.start(max(hardware.gpu_count(), 2), options.device) as cluster:
         results = {
             "roofline": collab.experiments.roofline(cluster, sizes=sizes),
             "transports": collab.experiments.bandwidth(

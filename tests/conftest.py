@@ -1,4 +1,3 @@
-import ctypes
 import json
 import os
 import shutil
@@ -6,28 +5,31 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import suppress
-from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
+import simulated_gpu
 
 import collab
+from collab.communication.device import hardware
 
 
-def has_gpu():
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    from collab.communication.devices import gpu_count
-
-    return gpu_count() > 0 and find_spec("cupy") is not None
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-gpu", action="store_true", help="run the gpu tests on tests/simulated_gpu"
+    )
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("--simulated-gpu") and not simulated_gpu.is_on():
+        os.environ.update(simulated_gpu.environment())
+        sys.path.insert(0, str(simulated_gpu.SITE))
+        simulated_gpu.install()
     # A shell starts background jobs with SIGINT ignored, and some tests interrupt themselves.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.pop("COLLAB_PROFILE", None)  # or the tests would queue jobs on the user's cluster
@@ -36,10 +38,13 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     # Only one cluster runs at a time, so tests that need the same one run together.
     items.sort(key=lambda item: bool(item.get_closest_marker("gpu")))
-    if not has_gpu():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+    no_gpu = hardware.why_no_gpu()
+    for item in items:
+        for marker in item.iter_markers("gpu"):
+            if no_gpu:
+                item.add_marker(pytest.mark.skip(reason=f"{no_gpu}; try --simulated-gpu"))
+            elif simulated_gpu.is_on() and (what := marker.kwargs.get("needs")):
+                item.add_marker(pytest.mark.skip(reason=f"not simulated: {what}"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,8 +54,8 @@ def _the_expected_mpi_and_no_process_left():
 
         assert find_library().vendor == expected
     yield
-    if "collab.cluster" in sys.modules and (running := collab.cluster.cluster._current):
-        running.stop()
+    if (module := sys.modules.get("collab.cluster.notebook.cluster")) and module.current():
+        module.current().stop()
     left = [child.cmdline() for child in psutil.Process().children(recursive=True)]
     assert not [command for command in left if command and "resource_tracker" not in command[-1]]
 
@@ -122,14 +127,23 @@ def wait_for_jupyter():
 
 @pytest.fixture
 def mpiexec(tmp_path, run_job):
-    """Run a script as a plain MPI job, and return the CompletedProcess."""
+    """Run a script as a plain MPI job, and return the CompletedProcess.
+
+    A launcher passes output on in pieces, so one rank's can land inside another's words. Each
+    rank therefore writes to files of its own, unless `merged` asks for what a user would see.
+    """
     from collab.cluster.launcher import find_launcher
 
-    def run(n, script):
+    def run(n, script, merged=False):
         path = tmp_path / "job.py"
         path.write_text(textwrap.dedent(script))
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        apart = ["sh", "-c", 'exec "$@" >"$0/$$.stdout" 2>"$0/$$.stderr"', str(folder)]
         launcher = find_launcher()
-        command = launcher.command(n, sys.executable, str(path))
-        return run_job(command, env=launcher.environment(n, "cpu"))
+        command = launcher.command(n, *([] if merged else apart), sys.executable, str(path))
+        job = run_job(command, env=launcher.environment(n, "cpu"))
+        job.stdout += "".join(file.read_text() for file in sorted(folder.glob("*.stdout")))
+        job.stderr += "".join(file.read_text() for file in sorted(folder.glob("*.stderr")))
+        return job
 
     return run

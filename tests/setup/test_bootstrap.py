@@ -104,6 +104,21 @@ def test_an_installed_torch_is_kept_where_it_suits(installed, devices):
     assert suited == devices
 
 
+@pytest.mark.parametrize(
+    ("translated", "advice"), [(None, "Intel processor.*Colab"), ("1", "Rosetta.*arm64 Python")]
+)
+def test_an_intel_mac_is_told_before_anything_is_made(root, monkeypatch, translated, advice):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(bootstrap, "ask", lambda *command: translated)
+    monkeypatch.setattr(bootstrap.platform, "machine", lambda: "x86_64")
+    with pytest.raises(bootstrap.SetupError, match=advice):
+        bootstrap.set_up(root, "auto", "auto")
+    assert not (root / ".venv").exists()
+
+    monkeypatch.setattr(bootstrap.platform, "machine", lambda: "arm64")
+    bootstrap.refuse_intel_mac()
+
+
 def test_set_up_is_redone_for_new_requirements_or_hardware(root):
     seen = [bootstrap.fingerprint(root, "cpu", "auto")]
     seen += [bootstrap.fingerprint(root, "cuda13", "auto")]

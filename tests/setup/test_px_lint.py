@@ -56,4 +56,5 @@ def test_formatting_touches_only_the_body_of_px_cells(tmp_path):
 
 
 def test_finding_no_notebook_fails(tmp_path):
-    assert "no notebooks" in lint(tmp_path).stderr
+    done = lint(tmp_path)
+    assert done.returncode and "no notebooks" in done.stderr
